@@ -18,10 +18,13 @@ from bulkgen.output.parquet import OUTPUT_COLUMNS, TOKEN_COLUMNS, read_tables
 from bulkgen.records import (
     ALL_ROWS,
     ANSWER,
+    AUTO_APPROVED,
     EDIT,
     EDITOR_REJECTED,
     GAVE_UP,
     IN_JUDGE_REASON,
+    JUDGE,
+    JUDGED,
     JUDGEMENT,
     MAX_OUTPUT_VERSIONS,
     NO_CONTENT,
@@ -52,7 +55,7 @@ from bulkgen.records import (
 )
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import RequestLink, RowHistory
+from bulkgen.state.history import VALIDATION_KINDS, RequestLink, RowHistory
 from bulkgen.state.importing import (
     RestoredRequest,
     RestoredRequests,
@@ -73,6 +76,8 @@ from bulkgen.text import load_json, shorten
 HISTORY_COLUMNS = ("id", "content", "tool_calls", "attempts", "error_message")
 # These columns describe the row's last attempt, and are copied to its fields of the same names.
 LAST_ATTEMPT_COLUMNS = ("latency_ms", "request_id", "completion_id", "billing_source", "error_code", "usage_estimated")
+# Each row that shares a request has its own verdicts of these kinds. The others hold for all of them, now or later.
+ROW_VERDICT_KINDS = (GAVE_UP, AUTO_APPROVED, JUDGED, *VALIDATION_KINDS)
 
 
 def restore_journal(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
@@ -262,29 +267,44 @@ class _Restorer:
         billed_hash = _find_billed_hash(links, state) if self._shares_requests else ""
         shared_requests = self._find_shared_requests(row, links, state) if self._shares_requests else {}
         numbers: dict[int, int] = {}
+        own_verdicts_request = 0
         for link in links:
             shared_with = (row.get("shared_with") or "") if link.hash == billed_hash else ""
             if restored := shared_requests.get(link.hash):
                 shared_with = shared_with or restored.row_id
                 self._join_request(row_number, link, restored)
+                if row["attempts"] and link.hash == billed_hash:
+                    own_verdicts_request = restored.request
             else:
                 restored = self._add_request(row_number, row, link, offset)
             source = state.source if link.source is None else link.source
             if source or shared_with:
                 update_link(self._journal, row_number, restored.request, source, shared_with)
             numbers.update(zip((saved.summary.attempt for saved in _list_texts(link)), restored.texts, strict=True))
+        if own_verdicts_request:
+            self._add_judge_usage(row_number, own_verdicts_request, row)
         return numbers
+
+    def _add_judge_usage(self, row_number: int, request: int, row: Json) -> None:
+        """Record the usage of a row that has shared its answer, and has paid only for verdicts of its own."""
+        record = Attempt(0, 0, "", 0.0, None, Usage(), purpose=JUDGE)
+        saved = SavedAttempt(AttemptSummary(0, JUDGEMENT, private=1), record, has_usage=True)
+        self._add_attempt(row_number, request, self._last_attempt + 1, saved, row)
 
     def _find_shared_requests(self, row: Json, links: list[SavedLink], state: RowState) -> dict[str, RestoredRequest]:
         """Return the requests, by hash, that have been restored for other rows with the same records as this row's."""
         billed_hash = _find_billed_hash(links, state)
         found = {}
         for link in links:
-            has_own_usage = row["attempts"] and link.hash == billed_hash
+            # A free copy of an equal row's answer must stay a copy, or the row would report that row's usage too.
+            has_own_reply = any(saved.has_usage and saved.summary.private for saved in link.attempts)
             may_be_shared = link.attempts or link.verdicts or row.get("shared_with")
-            if has_own_usage or not may_be_shared or any(verdict.code == THIS_ROW_ONLY for verdict in link.verdicts):
+            if has_own_reply or not may_be_shared or any(verdict.code == THIS_ROW_ONLY for verdict in link.verdicts):
                 continue
-            if restored := self._restored_requests.find(_digest(link, row)):
+            key = _digest(link, row)
+            if row["attempts"] and link.hash == billed_hash:
+                key = _add_reply_id(key, row)
+            if restored := self._restored_requests.find(key):
                 found[link.hash] = restored
         shared = [link for link in links if link.hash in found]
         others = [link for link in links if link.hash not in found]
@@ -305,19 +325,28 @@ class _Restorer:
         restored = RestoredRequest(request, row["id"], texts, self._last_attempt)
         if self._shares_requests:
             has_usage = row["attempts"] and any(saved.has_usage for saved in link.attempts)
-            self._restored_requests.add(_digest(link, row), restored, is_preferred=bool(has_usage))
+            key = _digest(link, row)
+            self._restored_requests.add(key, restored, is_preferred=bool(has_usage))
+            if has_usage and row["completion_id"]:
+                self._restored_requests.add(_add_reply_id(key, row), restored, is_preferred=False)
         return restored
 
     def _join_request(self, row_number: int, link: SavedLink, restored: RestoredRequest) -> None:
         """Link the row to a request that another row has restored, and add only the records that are the row's own."""
         run = self._run.number + link.run
         share_request(self._journal, row_number, restored.request, "", link.request_template, run)
+        numbers = {0: 0}  # A judge's verdict names no attempt.
         for saved, number in zip(_list_texts(link), restored.texts, strict=True):
+            numbers[saved.summary.attempt] = number
             if saved.summary.private:
                 self._writer.claim_attempt(row_number, number)
+            if not saved.summary.needs_verdict:  # The other row's record of this attempt may need one.
+                self._add_verdict(row_number, restored.request, number, Verdict(0, PASSED, -1))
         for verdict in link.verdicts:
             if verdict.kind == GAVE_UP:
                 self._add_verdict(row_number, restored.request, restored.last_attempt, verdict)
+            elif verdict.kind in ROW_VERDICT_KINDS and verdict.attempt in numbers:
+                self._add_verdict(row_number, restored.request, numbers[verdict.attempt], verdict)
 
     def _add_attempt(self, row_number: int, request: int, number: int, saved: SavedAttempt, row: Json) -> None:
         attempt = structs.replace(saved.record) if saved.record else _read_attempt_from_columns(row)
@@ -341,8 +370,7 @@ class _Restorer:
 
     def _add_verdict(self, row_number: int, request: int, attempt: int, saved: Verdict) -> None:
         verdict = structs.replace(saved, attempt=attempt, run=self._run.number + saved.run)
-        # A verdict on a text holds for all the rows that share it, now or later.
-        is_for_one_row = saved.kind == GAVE_UP or saved.code == THIS_ROW_ONLY
+        is_for_one_row = saved.kind in ROW_VERDICT_KINDS or saved.code == THIS_ROW_ONLY
         self._writer.add_verdict(row_number if is_for_one_row else ALL_ROWS, request, verdict)
 
 
@@ -430,8 +458,13 @@ def _find_billed_hash(links: list[SavedLink], state: RowState) -> str:
     return next((link.hash for link in links for saved in link.attempts if saved.has_usage), state.hash)
 
 
+def _add_reply_id(key: str, row: Json) -> str:
+    """Return the key under which two rows that both report usage share a request. They must have had the same reply."""
+    return digest((key, row["completion_id"], row["request_id"], row["latency_ms"]))
+
+
 def _digest(link: SavedLink, row: Json) -> str:
-    """Hash what the rows that share a request have in common: its texts, and the verdicts on them."""
+    """Hash what the rows that share a request have in common: its texts, and the verdicts that hold for all."""
     history = RequestLink(0, link.hash, 0, "", [], link.verdicts)
     places = {saved.summary.attempt: place for place, saved in enumerate(_list_texts(link))}
     texts = [
@@ -440,15 +473,15 @@ def _digest(link: SavedLink, row: Json) -> str:
             row["tool_calls"] if saved.column == "content" else saved.record and saved.record.message,
             saved.summary.kind,
             saved.summary.private,
-            history.passes(saved.summary),
+            history.ever_passed(saved.summary),
         )
         for saved in _list_texts(link)
     ]
-    # The usual row stores no verdict for a text that has passed, and only `run` tells whether an undo still holds.
+    # Only `run` tells whether an undo still holds.
     verdicts = [
         structs.replace(verdict, attempt=places.get(verdict.attempt, -1), run=verdict.run * (verdict.kind == UNDONE))
         for verdict in link.verdicts
-        if verdict.kind != GAVE_UP and (verdict.kind != PASSED or verdict.code or verdict.judge_key)
+        if verdict.kind not in ROW_VERDICT_KINDS
     ]
     private_attempts = sum(saved.summary.private for saved in link.attempts)
     return digest((link.hash, texts, verdicts, private_attempts))

@@ -16,6 +16,7 @@ from bulkgen.records import (
     JUDGE,
     JUDGE_ERROR,
     JUDGED,
+    JUDGEMENT,
     REVIEW_REQUIRED,
     Attempt,
     Manifest,
@@ -192,7 +193,8 @@ class OutputRowBuilder:
         for summary in link.paid_attempts:
             record = summary.record
             attempt = self._journal.decode_record(record) if record else self._journal.attempt(summary.attempt)
-            if attempt.includes_earlier_usage:
+            # The record of a row's own verdicts does not include the answer that it shares.
+            if attempt.includes_earlier_usage and not (summary.private and summary.kind == JUDGEMENT):
                 attempts.clear()
             attempts.append(attempt)
         if link.request in self._in_flight:

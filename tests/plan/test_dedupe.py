@@ -1,6 +1,7 @@
 """Tests `dedupe`, with which equal requests are paid for once and each row is still validated separately."""
 
 import pytest
+from judges import give_verdict, is_for_judge, judge_table
 from provider import MockAnswer, MockError
 from workspace import PRICES, product_rows
 
@@ -133,3 +134,15 @@ def test_a_row_with_an_older_edit_shares_the_replacement_of_a_rejected_text(ws, 
     ws.decide(r0="reject")
     maybe_lose_journal()
     assert (ws.run().requests, ws.column("content")) == (1, ["p0 take 2"] * 2)
+
+
+def test_rows_with_different_verdicts_share_a_replacement(ws, provider, maybe_lose_journal):
+    texts = iter(["first", "second", "third"])
+    provider.script = lambda request: give_verdict(request) if is_for_judge(request) else MockAnswer(next(texts))
+    ws.job(repeated_rows(2, prompts=1), dedupe=True, judge=judge_table("{{ id }}"))
+    ws.run()
+    ws.decide(r0="reject")
+    maybe_lose_journal()
+    ws.run()
+    assert ws.column("content") == ["second"] * 2
+    assert sum(ws.column("attempts")) == len(provider.requests) == 6

@@ -66,6 +66,7 @@ REPLIES = {
 }
 # These depend on the time or on the order of requests. `shared_with` is lost once its row has a text of its own.
 VARYING_COLUMNS = ("latency_ms", "changed_at", "request_id", "completion_id", "bulkgen_state", "shared_with")
+USAGE_COLUMNS = (*TOKEN_COLUMNS, "attempts", "cost_usd")
 # A journal that keeps its own attempts may report other usage, and these must still agree.
 RESULT_NAMES = ("id", "status", "content", "draft", "review", "error_code", "next")
 
@@ -217,11 +218,11 @@ def check_next_run(ws, folder):
     sent, rows = observe_run(Workspace(folder, ws.provider))
     original_sent, original_rows = observe_run(ws)
     assert sent == original_sent
-    for row, original in zip(rows, original_rows, strict=True):
-        # Another of the rows that share a request may be the one that reports its cost.
-        if not (row["attempts"] and original["attempts"]):
-            original.update({name: row[name] for name in (*TOKEN_COLUMNS, "attempts", "cost_usd")})
-        assert row == original | {"cost_usd": pytest.approx(original["cost_usd"])}
+    # Which of the rows that share a request or a verdict reports its cost depends on their order.
+    for name in USAGE_COLUMNS:
+        total, original_total = (sum(row.pop(name) or 0 for row in table) for table in (rows, original_rows))
+        assert total == pytest.approx(original_total), name
+    assert rows == original_rows
 
 
 @pytest.mark.parametrize("seed, escalates", CASES)

@@ -38,9 +38,11 @@ def test_the_rows_that_qualify_share_one_answer(ws, batches, prices, is_batched)
     models = Models(batches if is_batched else ws.provider)
     write_job(ws.batch_job if is_batched else ws.job, prices)
     assert ws.run().escalated == 3
-    assert sum(filter(None, ws.column("total_tokens"))) == sum(line["total_tokens"] for line in ws.ledger())
+    tokens = sum(line["total_tokens"] for line in ws.ledger())
+    assert sum(filter(None, ws.column("total_tokens"))) == tokens
     ws.lose_journal()
     ws.run()
+    assert sum(filter(None, ws.column("total_tokens"))) == tokens
     assert ws.column("content") == ["second" if price > 5 else "first" for price in prices]
     assert models.escalations == 1
 

@@ -28,6 +28,8 @@ from bulkgen.text import make_json_safe
 # In TOML, a key that is written below a table's heading belongs to that table. So a setting's name inside a table is
 # reported as a mistake, except for these, which are also likely names for a variable or are also chat fields.
 SETTINGS_ALLOWED_AS_VARIABLES = ("model", "prompt", "system", "images", "input", "batch", "due", "review", "api")
+# These take a number, so they can name a variable too: its value is a list or a text.
+NUMBER_SETTINGS_ALLOWED_AS_VARIABLES = ("pack",)
 SETTINGS_ALLOWED_AS_PARAMS = ("tools", "provider")
 
 # Templates or the output already use these names.
@@ -173,7 +175,7 @@ def parse_headers(table: object) -> dict[str, str]:
     for name, value in headers.items():
         if not HEADER_NAME.fullmatch(name) or name.lower() in RESERVED_HEADERS:
             raise JobError(f"{name!r:.60} cannot be the name of a header.")
-        if name in SETTINGS and name not in SETTINGS_ALLOWED_AS_VARIABLES:
+        if _is_misplaced_setting(name, value):
             raise misplaced_key_error(name)
         if type(value) not in (str, int) or not str(value).isprintable():
             raise JobError(f"The header {name} must be text in quotes, with no line break.")
@@ -311,9 +313,16 @@ def _parse_route(table: object, table_name: str, other_settings: Mapping[str, Se
 def _parse_variables(table: object, table_name: str) -> Json:
     """Parse a table whose keys become variables in templates."""
     variables = parse_table(table, table_name)
-    for name in variables:
+    for name, value in variables.items():
         if not name.isidentifier() or name in RESERVED_VARIABLES:
             raise JobError(f'[{table_name}] cannot use the name "{name}". Choose another, of letters, digits and _.')
-        if name in SETTINGS and name not in SETTINGS_ALLOWED_AS_VARIABLES:
+        if _is_misplaced_setting(name, value):
             raise misplaced_key_error(name)
     return variables
+
+
+def _is_misplaced_setting(name: str, value: object) -> bool:
+    """Return whether an entry of a table whose keys the user chooses was probably meant as a setting."""
+    if name in NUMBER_SETTINGS_ALLOWED_AS_VARIABLES:
+        return isinstance(value, int)
+    return name in SETTINGS and name not in SETTINGS_ALLOWED_AS_VARIABLES

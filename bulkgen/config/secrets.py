@@ -26,7 +26,9 @@ MAX_KEY_FILE_BYTES = 16 << 10
 
 SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie", re.I)
 SECRET_PARAMETER = re.compile(r"auth|key|token|secret|pass|sig|code", re.I)
-SECRET_VARIABLE = re.compile(r"(^|_)(API)?(KEY|TOKEN|SECRET|PASSWORD)$", re.I)
+# A variable such as SORT_KEY has this kind of name too.
+KEY_VARIABLE = re.compile(r"(^|_|API)KEY$", re.I)
+PASSWORD_VARIABLE = re.compile(r"(PASS(WORD|WD|PHRASE)|(^|_)(API)?(TOKEN|SECRET)|(SECRET|ACCESS|PRIVATE)_KEY)$", re.I)
 PROXY_LOGIN = re.compile(r"[^/:\s]*:([^/]+)(?=@)")
 # A generated token is a UUID, or has a long run of characters with no separator.
 TOKEN_PATTERN = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
@@ -40,9 +42,11 @@ class Secrets(NamedTuple):
     known: tuple[str, ...] = ()
     # These may be ordinary names, so they are removed only from errors, where a wrong guess does no harm.
     suspected: tuple[str, ...] = ()
+    # A person may have chosen these, so they are removed from content too, even if they are short and have no digit.
+    passwords: tuple[str, ...] = ()
 
     def plus(self, other: "Secrets") -> "Secrets":
-        return Secrets(self.known + other.known, self.suspected + other.suspected)
+        return Secrets(self.known + other.known, self.suspected + other.suspected, self.passwords + other.passwords)
 
 
 class TextRedactor:
@@ -52,8 +56,10 @@ class TextRedactor:
     """
 
     def __init__(self, secrets: Secrets) -> None:
-        self.error_spellings = _list_spellings([*secrets.known, *secrets.suspected])
-        self.content_spellings = _list_spellings(secret for secret in secrets.known if not _could_be_a_word(secret))
+        self.error_spellings = _list_spellings([*secrets.known, *secrets.suspected, *secrets.passwords])
+        keys = [secret for secret in secrets.known if not _could_be_a_word(secret)]
+        passwords = [secret for secret in secrets.passwords if not _is_word_or_number(secret)]
+        self.content_spellings = _list_spellings([*keys, *passwords])
 
     def redact_error(self, text: str) -> str:
         return _replace_all(text, self.error_spellings)
@@ -267,11 +273,14 @@ def _origin(url: str) -> tuple[str, str | None, int]:
 def _find_environment_secrets() -> Secrets:
     known: list[str] = []
     suspected: list[str] = []
+    passwords: list[str] = []
     for name, value in os.environ.items():
-        if SECRET_VARIABLE.search(name):
+        if PASSWORD_VARIABLE.search(name):
+            passwords.append(value.strip())
+        elif KEY_VARIABLE.search(name):
             is_known = name.endswith("API_KEY") or _is_token(value)
             (known if is_known else suspected).append(value.strip())
-    return Secrets(tuple(known), tuple(suspected))
+    return Secrets(tuple(known), tuple(suspected), tuple(passwords))
 
 
 def _is_token(value: str) -> bool:
@@ -281,6 +290,10 @@ def _is_token(value: str) -> bool:
 def _could_be_a_word(secret: str) -> bool:
     mixes_letters_and_digits = any(map(str.isdigit, secret)) and any(map(str.isalpha, secret))
     return len(secret) < MIN_NON_WORD_LENGTH and not mixes_letters_and_digits
+
+
+def _is_word_or_number(secret: str) -> bool:
+    return len(secret) < MIN_NON_WORD_LENGTH and (secret.isalpha() or secret.isdigit())
 
 
 def _list_spellings(secrets: Iterable[str]) -> list[str]:

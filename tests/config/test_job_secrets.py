@@ -136,3 +136,27 @@ def test_the_password_of_a_proxy_is_not_stored_when_it_is_echoed(ws, provider, m
     ws.job(prompt_rows(1))
     ws.run()
     assert ws.column("error_message") == ["[key] Basic [key]"]
+
+
+@pytest.mark.parametrize(
+    "name, value, is_hidden",
+    [
+        ("SHOP_PASSWORD", "Tulip-77-garden-gate", True),
+        ("PGPASSWORD", "tulip-gate!", True),
+        ("SHOP_TOKEN", "tulip_77_gate", True),
+        ("APP_SECRET_KEY", "tulip.77.gate", True),
+        ("SHOP_PASSWORD", "gardening", False),
+        ("SHOP_PASSWORD", "12345678", False),
+        ("LOCAL_API_KEY", "not-needed", False),
+    ],
+)
+def test_a_password_in_a_result_is_hidden_unless_it_is_a_word_or_a_number(
+    ws, provider, monkeypatch, name, value, is_hidden
+):
+    monkeypatch.setenv(name, value)
+    ws.write("tools.py", f"def stock():\n    return {value!r}\n")
+    calls_tool = MockAnswer(tool_calls=[make_tool_call("c", "stock", "{}")])
+    provider.script = lambda request: calls_tool if request.number == 1 else None
+    ws.job(prompt_rows(1), tools=["tools.py:stock"])
+    ws.run()
+    assert provider.requests[1].messages[-1]["content"] == ("[key]" if is_hidden else value)

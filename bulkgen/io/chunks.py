@@ -51,6 +51,8 @@ class ReadNotes:
     left_out_examples: list[str] = field(default_factory=list)
     # The column and the text of the cell in which a file ends, if the file may have been cut off there.
     final_cells: list[tuple[str, str]] = field(default_factory=list)
+    # The number of a file's last line, if that cannot be read and has no line ending.
+    cut_off_line: int | None = None
     # The cells of the first few rows of a CSV file that are shorter than its header.
     short_rows: list[Json] = field(default_factory=list)
     # The other visible sheets of a workbook, if no sheet was named.

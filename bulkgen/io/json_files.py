@@ -52,6 +52,9 @@ def read_jsonl(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
         if first_line == 1:
             _reject_whole_document(path.name, group)
         if chunk := _parse_lines(group, first_line, keeps_digits=options.keeps_digits):
+            last_line = first_line + len(group) - 1
+            if options.notes and last_line in chunk.problems and not (group[-1] or "\n").endswith(("\n", "\r")):
+                options.notes.cut_off_line = last_line
             yield chunk
         first_line += len(group)
 

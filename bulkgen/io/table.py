@@ -223,9 +223,12 @@ def _reject_cut_off_record(block: RecordBlock, header: Header, notes: ReadNotes,
     """
     line_number = block.line_numbers[-1]
     cells = block.cells[-1]
-    if line_number != block.unterminated_line or line_number in block.problems:
+    if line_number != block.unterminated_line:
         return
-    if len(cells) <= max(header.names, default=0) and not has_short_rows:
+    if line_number in block.problems:
+        notes.cut_off_line = line_number
+    elif len(cells) <= max(header.names, default=0) and not has_short_rows:
+        notes.cut_off_line = line_number
         block.problems[line_number] = (
             f"the file seems to be cut off, because it ends after {len(cells)} of this row's {header.width} cells. "
             "If it is whole, end it with a line break"

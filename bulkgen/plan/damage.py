@@ -45,7 +45,37 @@ READS_UNNAMED_COLUMN = re.compile(
 
 
 def find_damage(plan: Plan, journal: Journal, last_output: Path) -> str | None:
-    """Return a sentence that names a broken file whose rows would replace answers, or None if there is none."""
+    """Return a sentence that names a broken file whose rows would replace or drop answers, or None if there is none."""
+    return _find_replacing_damage(plan, journal, last_output) or _find_dropping_damage(plan, last_output)
+
+
+def _find_dropping_damage(plan: Plan, last_output: Path) -> str | None:
+    """Find an input that stops in the middle of a line, and lacks rows that have answers."""
+    notes = plan.read_notes
+    if not (plan.counts.dropped and (notes.cut_off_line or notes.final_cells)):
+        return None
+    manifest = None if is_modified(last_output) else read_manifest(last_output)
+    last_row = _read_last_row(last_output) if manifest else {}
+    sign = None
+    # Some programs end every export with a line that is no row.
+    if notes.cut_off_line and last_row.get("error_code") != INVALID:
+        sign = f"it ends in the middle of line {notes.cut_off_line}"
+    elif manifest:
+        # In the row that has always been last, a shorter value is more likely an edit, such as a lower stock level.
+        sign = _find_cut_off_cell(plan, last_output, manifest.input_columns, ignored_id=last_row.get("id"))
+    dropped = format_count(plan.counts.dropped, "answered row")
+    return sign and f"{plan.prepared.config.files.input} looks broken, and this run would drop {dropped}: {sign}."
+
+
+def _read_last_row(output: Path) -> Json:
+    row: Json = {}
+    for table in read_tables(output, ["id", "error_code"]):
+        if table.num_rows:
+            (row,) = table.slice(table.num_rows - 1).to_pylist()
+    return row
+
+
+def _find_replacing_damage(plan: Plan, journal: Journal, last_output: Path) -> str | None:
     summary = plan.input_summary
     counts = plan.counts
     # Without ids, a row whose request has changed counts as dropped.
@@ -214,7 +244,9 @@ def _find_short_line(plan: Plan, last_output: Path, columns: dict[str, str]) -> 
     return None
 
 
-def _find_cut_off_cell(plan: Plan, last_output: Path, columns: dict[str, str]) -> str | None:
+def _find_cut_off_cell(
+    plan: Plan, last_output: Path, columns: dict[str, str], ignored_id: str | None = None
+) -> str | None:
     """Find a file that ends partway through the text that the same row had before."""
     for name, text in plan.read_notes.final_cells:
         if name not in columns:
@@ -224,6 +256,8 @@ def _find_cut_off_cell(plan: Plan, last_output: Path, columns: dict[str, str]) -
         if not position:
             continue
         row_id = plan.staging.row_at(position).scanned.id
+        if row_id == ignored_id:
+            continue
         for table in read_tables(last_output, ["id", columns[name]]):
             for old_text in _iter_texts([table.filter(pc.equal(table["id"], row_id))], columns[name]):
                 if old_text != text and old_text.startswith(text.removeprefix('"')):

@@ -252,3 +252,34 @@ def test_a_data_table_may_respell_a_heading_and_lose_a_column_that_is_not_used(w
     ws.run()
     write_terms(ws, "word,French", lambda n: f"w{n},g{n}")
     assert ws.run().requests == 2
+
+
+STOCK = "sku,name,notes,stock\nT10,rake,steel,31\nT11,hoe,ash,42\nT12,fork,oak,53\n"
+
+
+@pytest.mark.parametrize("id_column", ["sku", None])
+@pytest.mark.parametrize("ending", ["T1", "T11,ho", 'T11,"ho', "T11,hoe,ash,", "T11,hoe,ash,4"])
+def test_a_file_that_is_cut_off_within_a_line_drops_no_rows(ws, ending, id_column):
+    ws.write("in.csv", STOCK)
+    ws.job(input="in.csv", id=id_column, prompt=PROMPT)
+    ws.run()
+    ws.write("in.csv", STOCK[: STOCK.index("T11")] + ending)
+    assert "in.csv looks broken" in ws.refusal()
+    assert ws.run(on_change="redo").removed
+
+
+def test_a_jsonl_file_that_is_cut_off_within_a_line_drops_no_rows(ws):
+    ws.job(product_rows(3), id="sku", prompt="{{ name }}")
+    ws.run()
+    text = (ws.folder / "in.jsonl").read_text()
+    ws.write("in.jsonl", text[: text.index("P1")])
+    assert "it ends in the middle of line 2" in ws.refusal()
+
+
+@pytest.mark.parametrize("old_end, new_end", [("53", "5"), ("53\nT99,sie", "53\nT99,sie")])
+def test_a_row_may_leave_a_file_that_never_ends_with_a_line_break(ws, old_end, new_end):
+    ws.write("in.csv", STOCK.replace("53\n", old_end))
+    ws.job(input="in.csv", id="sku", prompt=PROMPT)
+    ws.run()
+    ws.write("in.csv", STOCK.replace("53\n", new_end).replace("T11,hoe,ash,42\n", ""))
+    assert ws.run().removed == 1

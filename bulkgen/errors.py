@@ -21,6 +21,8 @@ class BulkgenError(Exception):
     """The base class of every error that bulkgen raises on purpose."""
 
     exit_code = 1
+    # If the error has ended a run with `[publish]`, this mirrors the field of `Summary`.
+    outdated_in_shop: list[str] | None = None
 
 
 class JobError(BulkgenError):

@@ -33,6 +33,7 @@ OPTIONAL_FIELDS: Json = {
     "also_exceeds_max_failed": False,
     "applied": None,
     "published": None,
+    "outdated_in_shop": None,
     **dict.fromkeys(("gold", "differences", "right", "accuracy", "accuracy_low", "accuracy_high", "confusions")),
 }
 
@@ -147,6 +148,8 @@ class Summary(Overview, TableResult):
     # With `[publish]`, these are the editors' files, oldest first, and the path of each file that was written, by key.
     applied: "list[DecisionFile] | None" = None
     published: dict[str, str] | None = None
+    # These are the ids or groups whose filled text has been withdrawn or replaced, and that no import file corrects.
+    outdated_in_shop: list[str] | None = None
     steps: dict[str, "Summary"] = field(default_factory=dict)
 
 

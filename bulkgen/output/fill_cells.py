@@ -43,6 +43,7 @@ class CellChanges(NamedTuple):
     # A cell whose generated text was withdrawn gets its original value back.
     restored: Json
     # These show their original value, but a withdrawn text may have been imported without coming back in the input.
+    # Nothing shows when it has left the shop again, so they count as changed for as long as they have no text.
     withdrawn: list[str]
 
 
@@ -109,7 +110,8 @@ class Filler:
             if cells and encode_json(cells) != records_before.get(row_id):
                 self._filled_cells.stage(row_id, product, cells)
         restored = {column: value for column, value in changes.restored.items() if column not in filled_by}
-        return changes._replace(restored=restored)
+        unfilled = [column for column in changes.withdrawn if column not in filled_by]
+        return changes._replace(restored=restored, withdrawn=unfilled)
 
     def _fill_cell(self, cell: FilledCell, text: str, value: Any, answer: FillAnswer, changes: CellChanges) -> None:
         """Add a cell's text to the changes, unless an edit in the shop takes precedence."""

@@ -188,6 +188,52 @@ def test_a_refusal_writes_only_the_report_and_warns_of_the_old_import_file(ws, w
     assert "Do not import it" in ws.warnings
 
 
+def test_a_withdrawn_text_is_taken_out_of_a_shop_whose_input_is_a_feed(ws, write_job, maybe_lose_journal):
+    write_job()
+    ws.input(product_rows(3, text="green"))
+    ws.run()
+    hand_in(ws, "a.csv", P0="reject")
+    for _ in range(2):
+        maybe_lose_journal()
+        assert ws.run(limit=0).outdated_in_shop is None
+        assert imported(ws) == ["green", "plant 1 #1", "plant 2 #1"]
+
+
+def test_a_text_that_fails_a_new_rule_is_taken_out_of_the_shop(ws, write_job):
+    write_job()
+    ws.run()
+    write_job(checks={"forbid": ["plant 1"]}, limits={"repairs": 0})
+    ws.run()
+    assert imported(ws) == ["plant 0 #1", "", "plant 2 #1"]
+
+
+def test_refused_nights_name_a_withdrawn_text_until_a_file_takes_it_out(ws, write_job, webhook, maybe_lose_journal):
+    write_job(notify=webhook.table)
+    ws.run()
+    webhook.take("on_success")
+    hand_in(ws, "a.csv", P0="reject")
+    ws.write("in.jsonl", "")
+    for night in (1, 2):
+        ws.refusal()
+        assert ws.warnings.count("corrected text for 1 row (P0)") == night
+        assert "corrected text for 1 row" in webhook.take("on_failure")["text"]
+        maybe_lose_journal()
+    ws.input(product_rows(3))
+    assert ws.run(limit=0).outdated_in_shop is None
+    assert imported(ws) == ["", "plant 1 #1", "plant 2 #1"]
+
+
+def test_a_withdrawn_text_whose_row_has_left_the_input_is_named(ws, write_job, webhook):
+    write_job(notify=webhook.table)
+    ws.run()
+    webhook.take("on_success")
+    hand_in(ws, "a.csv", P0="reject", P2="reject")
+    ws.input(product_rows(3)[2:])
+    assert ws.run().outdated_in_shop == ["P0"]
+    assert "corrected text for 1 row (P0)" in ws.warnings
+    assert "corrected text for 1 row" in webhook.take("on_success")["text"]
+
+
 @pytest.mark.parametrize("is_locked", [False, True])
 def test_a_missing_input_is_reported_unless_another_run_holds_the_lock(ws, write_job, is_locked):
     write_job()

@@ -158,6 +158,7 @@ def test_a_withdrawn_text_that_never_came_back_is_replaced_with_the_feed_s_value
         shop.edit(blurb=blurb)
         maybe_lose_journal()
         assert ws.fill(all_columns=False).splitlines()[1:] == [f"fern,{blurb}", "moss,moss #1"]
+        assert shop.changes()["fern"] == {"blurb": blurb}
 
 
 def test_an_edit_of_the_only_product_stays_when_another_is_added(ws):

@@ -283,10 +283,10 @@ class ImportFile:
         if answers := self._staging.answers_for(base_id):
             self._answered_rows += 1
             changes = self._filler.fill(row, base_id, index_in_base, answers, self._layout.filled_columns)
-        level = FillLevel.FILLED if changes.imported or changes.texts or changes.withdrawn else FillLevel.UNFILLED
+        level = FillLevel.FILLED if changes.imported or changes.texts else FillLevel.UNFILLED
         # A text that the shop keeps only on the first row would never be seen to arrive in the others.
         ignored = self._first_row_columns if index_in_base else ()
-        if changes.restored or any(name not in ignored or row.get(name) for name in changes.texts):
+        if changes.restored or changes.withdrawn or any(name not in ignored or row.get(name) for name in changes.texts):
             level = FillLevel.CHANGED
             self._changed_rows += 1
         # A number that is in the shop already keeps its type.

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
 
+from bulkgen.commands.unattended.outdated_texts import describe_outdated
 from bulkgen.commands.unattended.webhooks import post_to_webhook
 from bulkgen.config.load import is_job_file
 from bulkgen.config.notify import ON_FAILURE, ON_SUCCESS, expand_webhook_url
@@ -20,6 +21,7 @@ from bulkgen.text import format_cost, format_count
 
 SUMMARY_FIELDS = ("exit_code", "stopped", "rows", *STATUSES, "stale", "cost_usd")
 MAX_NAME_LENGTH = 80
+NOTHING_TO_DO = "There is nothing to do."
 
 # Each of these pairs says what happened, after the job's name, and what to do next.
 ENDING_BY_STOP_REASON = {
@@ -109,18 +111,28 @@ def notify_of_error(error: BaseException, urls: Mapping[str, str], target: str, 
     else:
         event, advice = next(ending for kind, ending in ENDING_BY_ERROR.items() if isinstance(error, kind))
         fields["exit_code"] = error.exit_code if isinstance(error, BulkgenError) else BulkgenError.exit_code
+    if isinstance(error, BulkgenError):
+        advice = _add_outdated_rows(advice, error.outdated_in_shop)
     _send({"text": f"{name_job(target)} {event}. {advice}"} | fields, urls, ON_FAILURE, context, error)
 
 
 def describe_summary(summary: Summary, target: str) -> str:
-    """Say in two sentences how a run ended, and what to do next."""
+    """Say how a run ended, and what to do next."""
     event, advice = _describe_ending(summary)
     other_rows = {"waiting for review": summary.waiting, "failed": summary.failed, "not answered yet": summary.pending}
     facts = [f"{summary.ok:,} of {format_count(summary.rows, 'row')} ready"]
     facts += [f"{count:,} {label}" for label, count in other_rows.items() if count]
     if summary.requests and summary.cost_usd is not None:
         facts.append(f"at a cost of {format_cost(summary.cost_usd, summary.unpriced_requests)}")
-    return f"{name_job(target)} {event}: {', '.join(facts)}. {advice}"
+    return f"{name_job(target)} {event}: {', '.join(facts)}. {_add_outdated_rows(advice, summary.outdated_in_shop)}"
+
+
+def _add_outdated_rows(advice: str, base_ids: list[str] | None) -> str:
+    """Add the number of outdated rows. Their ids are left to the log, because an id is a row's text."""
+    if not base_ids:
+        return advice
+    warning = f"{describe_outdated(len(base_ids))}, which its log names."
+    return warning if advice == NOTHING_TO_DO else f"{advice} {warning}"
 
 
 def _describe_ending(summary: Summary) -> tuple[str, str]:
@@ -141,7 +153,7 @@ def _describe_ending(summary: Summary) -> tuple[str, str]:
         return event, "Have an editor review the waiting texts."
     if summary.failed:
         return event, "Its report says why rows failed."
-    return event, "A later run sends the rest." if summary.pending else "There is nothing to do."
+    return event, "A later run sends the rest." if summary.pending else NOTHING_TO_DO
 
 
 def name_job(target: str) -> str:

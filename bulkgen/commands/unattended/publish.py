@@ -36,6 +36,7 @@ from bulkgen.commands.support.sending import open_session_to_send
 from bulkgen.commands.support.session import Session, open_session_to_read
 from bulkgen.commands.support.time_range import TimeRange
 from bulkgen.commands.unattended.decision_files import apply_folder
+from bulkgen.commands.unattended.outdated_texts import describe_outdated, list_outdated, select_removed
 from bulkgen.config.job_files import list_job_files
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.variables import require_expanded
@@ -45,9 +46,11 @@ from bulkgen.plan.prepare import RetrySelection
 from bulkgen.results import EXIT_FAILED_ROWS, ApplyResult, DecisionFile, PublishError, Summary
 from bulkgen.runtime import RunContext, StoppedEarlyError
 from bulkgen.state.output_rows import record_unwritten_answers
+from bulkgen.text import shorten
 
 # The report comes last, so that it can show the failure of any other file.
 FILE_KEYS = ("fill", "review", "export", "report")
+MAX_NAMED_ROWS = 20
 CHANGED_ROWS = FillOptions(only_changed=True)
 ALL_ROWS = ExportOptions(statuses=(), time_range=TimeRange(), columns=(), attempts=False, format=None, raw=False)
 
@@ -217,6 +220,8 @@ class _Publisher:
     def run(self) -> Summary:
         self._validate_names()
         decisions = self._apply_decisions()
+        # These are listed now, because the run takes the rows that have left the input out of the output.
+        outdated = list_outdated(self._job.sessions) if "fill" in self._paths else []
         with ExitStack() as stack:
 
             def keep_input(path: Path, input_digest: str) -> Path:
@@ -228,8 +233,9 @@ class _Publisher:
 
             try:
                 summary = self._job.run(keep_input if "fill" in self._paths else None)
-            except BulkgenError:
-                self._warn_of_old_import_file(decisions)
+            except BulkgenError as error:
+                self._warn_of_old_import_file(outdated)
+                error.outdated_in_shop = outdated
                 raise
             result = replace(summary, applied=decisions)
             if not summary.exit_code and (left := [decision.file for decision in decisions if decision.problem]):
@@ -237,8 +243,15 @@ class _Publisher:
                 self._record_ending(EXIT_FAILED_ROWS, f"Not all decisions could be applied: {', '.join(left)}.")
             published = self._write_files()
 
-        if "fill" not in published:
-            self._warn_of_old_import_file(decisions)
+        if "fill" in published:
+            outdated = select_removed(self._job.sessions, outdated)
+            self._warn_of_outdated(
+                outdated, "No import file can have a row that has left the input, so check the shop."
+            )
+        elif "fill" in self._paths:
+            outdated = list(dict.fromkeys([*outdated, *list_outdated(self._job.sessions)]))
+            self._warn_of_old_import_file(outdated)
+        result = replace(result, outdated_in_shop=outdated or None)
         if "review" in published and result.waiting and result.next_step and not (result.errors or result.pending):
             result = replace(result, next_step=self._suggest_review())
         result = add_exit_status(replace(result, published=published), None, None, self._context)
@@ -339,9 +352,12 @@ class _Publisher:
             with suppress(Exception):
                 close_run(session.journal, session.journal.runs()[-1], exit_code, message, self._context.clock.wall())
 
-    def _warn_of_old_import_file(self, decisions: list[DecisionFile]) -> None:
-        if "fill" in self._paths and any(decision.rejected or decision.edited for decision in decisions):
-            self._context.observer.alert(
-                f"{self._paths['fill']} was not written again, so it may hold texts that editors have just rejected "
-                "or changed. Do not import it before the next run has written it."
-            )
+    def _warn_of_old_import_file(self, outdated: list[str]) -> None:
+        advice = "The import file was not written again. Do not import it before the next run has written it."
+        self._warn_of_outdated(outdated, advice)
+
+    def _warn_of_outdated(self, base_ids: list[str], advice: str) -> None:
+        if base_ids:
+            names = [shorten(base_id, 60) for base_id in base_ids[:MAX_NAMED_ROWS]]
+            others = " and others" if len(base_ids) > len(names) else ""
+            self._context.observer.alert(f"{describe_outdated(len(base_ids))} ({', '.join(names)}{others}). {advice}")

@@ -76,17 +76,8 @@ class Checkpointer:
                 await monitor
 
     async def write_before_batch(self) -> None:
-        """Write a remote output before a batch is created, because it may be the only record that outlives this run."""
-        if is_remote(self._files.output):
-            await asyncio.to_thread(self.write_with_retries, is_final=False)
-
-    async def write_after_batch(self) -> None:
-        """Write a local output before the wait for a batch, so that a kill and a lost journal do not lose that batch.
-
-        A local journal is seldom lost, so this is not done ahead of every submission, which the provider may refuse.
-        """
-        if not is_remote(self._files.output):
-            await self._write_checkpoint()
+        """Write the output before a batch is created, because it may be the only record that outlives this run."""
+        await asyncio.to_thread(self.write_with_retries, is_final=False)
 
     def write_with_retries(self, *, is_final: bool = True) -> None:
         """Write the output, and retry a failed upload for as long as the job's patience allows.

@@ -224,14 +224,15 @@ def test_a_kill_around_any_batch_call_loses_and_repeats_nothing(ws, batches, api
     assert all_answered(ws, 4) and batches.billed == topics(4) and len(ws.ledger()) == 4 and not batches.files
 
 
-def test_a_batch_outlives_a_crash_while_it_is_waited_for_and_the_loss_of_the_journal(ws, batches, monkeypatch):
+@pytest.mark.parametrize(
+    "step", ["submitter.BatchSubmitter._upload", "tracker.BatchTracker.save_status", "tracker.BatchTracker._collect"]
+)
+def test_a_batch_is_paid_for_once_after_a_crash_and_the_loss_of_the_journal(ws, batches, monkeypatch, step):
     ws.batch_job(prompt_rows(4))
-    batches.keeps_batches_open = True
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("bulkgen.send.batch.runner.BatchRunner._delay_before_next_round", lambda _: 1 / 0)
+        patch.setattr(f"bulkgen.send.batch.{step}", lambda *_: 1 / 0)
         ws.run()
     ws.lose_journal()
-    batches.keeps_batches_open = False
     ws.run()
     assert all_answered(ws, 4) and batches.sizes == [4] and batches.billed == topics(4)
 

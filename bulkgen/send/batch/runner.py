@@ -97,9 +97,6 @@ class BatchRunner:
             while self._submitter and not self._stop_controller.is_stopping and await self._submitter.submit():
                 self._poll_interval_s = MIN_POLL_INTERVAL_S
                 self._handle_poll(await self._tracker.poll())
-            # A run that is about to end writes the output in any case.
-            if self._submitter and self._config.wait != 0 and not self._stop_controller.is_stopping:
-                await self._submitter.record_open_batches()
         except RetriesExhaustedError as error:
             self._stop_controller.request_stop(error.stop)
 

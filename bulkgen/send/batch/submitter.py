@@ -1,7 +1,7 @@
 """Uploads batch files and creates their batches at the provider.
 
-A batch is recorded in the journal, and in a remote output, before it is created. A run that is killed therefore never
-leaves a batch that the next run does not know about.
+A batch is recorded in the journal, and in the output, before it is created. A run that is killed therefore never leaves
+a batch that the next run does not know about, even if the journal is lost too.
 """
 
 import asyncio
@@ -58,8 +58,6 @@ class BatchSubmitter:
         self.is_creating = False
         # The tokens of the batches whose create call was sent and is not known to have failed.
         self._possibly_created: set[str] = set()
-        # These are the ones among them that `record_open_batches` has dealt with.
-        self._recorded: set[str] = set()
 
     @property
     def has_rows(self) -> bool:
@@ -82,13 +80,6 @@ class BatchSubmitter:
             if not self._may_exist(file.batch):
                 await self._tracker.release_lines(file.batch)
         return bool(files)
-
-    async def record_open_batches(self) -> None:
-        """Write the output if this run has created a batch that is still open, and that the output may lack."""
-        tokens = self._possibly_created.intersection(batch.token for batch in self._store.open_batches())
-        if tokens - self._recorded:
-            self._recorded = tokens
-            await self._checkpointer.write_after_batch()
 
     def budget_stop(self) -> Stop | None:
         """Return a stop if the budget kept rows out of the last submission."""

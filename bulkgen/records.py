@@ -1221,7 +1221,7 @@ class Manifest(Struct):
     format: int
     # The random name of this version of the output.
     version: str = field(name="publication")
-    # Both paths are relative to the output's folder.
+    # Both paths are relative to the output's folder, unless the output is remote. See `find_journal`.
     input: str
     journal: str
     has_ids: bool

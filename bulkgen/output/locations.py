@@ -17,9 +17,13 @@ def resolve_against_output(output: str, name: str) -> str:
 
 
 def find_journal(output: str, manifest: Manifest | None) -> str:
+    """Return the journal of an output that is named without its job.
+
+    A remote output names a path on the machine that wrote it. After a kill or a failed upload, only that journal has
+    the latest answers and withdrawals, so a command on that machine must find it from any folder.
+    """
     default = default_journal_path(output, Path())
     if manifest is None or Path(default).exists():
         return default
     journal = resolve_against_output(output, manifest.journal)
-    # A remote output names a path on the machine that wrote it.
     return default if is_remote(output) and not os.access(journal, os.R_OK) else journal

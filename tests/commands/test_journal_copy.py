@@ -233,6 +233,15 @@ def test_an_output_s_url_is_enough_when_its_journal_was_on_another_machine(ws, b
     assert not (ws.folder / "a").exists() and journal.endswith(".journal")
 
 
+def test_an_output_s_url_leads_to_a_local_journal_with_an_undo_that_was_not_uploaded(ws, bucket, machine, monkeypatch):
+    monkeypatch.chdir(ws.folder)
+    machine("a").run()
+    with failing_uploads(), pytest.raises(BulkgenError):
+        machine("a").undo()
+    with pytest.raises(JobError, match="withdrawn"):
+        ws.open_job(bucket.output).export("rows.csv")
+
+
 def test_an_open_batch_is_collected_by_another_container(ws, batches, bucket):
     ws.batch_job(prompt_rows(3), output=bucket.output)
     batches.keeps_batches_open = True

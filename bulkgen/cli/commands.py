@@ -107,6 +107,8 @@ def compare(
     from bulkgen.api.job import compare as compare_jobs
 
     distinct_jobs = [console.create_job(target, flags) for target in dict.fromkeys(jobs)]
+    for job in distinct_jobs:
+        job.avoid_numpy = False  # One of the other jobs may need it.
     result = compare_jobs(distinct_jobs, n, page=page, model=model, pack=pack, gold=gold)
     if console.as_json:
         console.print_json(result)
@@ -132,7 +134,6 @@ def run(console: Console, /, target: str, **flags: Any) -> int:
     """Run or resume a job: send the unanswered rows and write the output."""
     console.catch_signals()
     job = console.create_job(target, flags)
-    job.avoid_numpy = True
     return _finish_run(console, job.run)
 
 
@@ -154,7 +155,6 @@ def retry(console: Console, /, target: str, code: tuple[str, ...], row: tuple[st
     """Send failed rows again."""
     console.catch_signals()
     job = console.create_job(target, flags)
-    job.avoid_numpy = True
     return _finish_run(console, lambda: job.retry(code=code, row=row))
 
 
@@ -296,7 +296,9 @@ def apply(console: Console, /, target: str, file: str, **flags: Any) -> int:
 )
 @options.target
 @options.file
-@click.option("--changed", is_flag=True, help="Write only the rows that differ from the input.")
+@click.option(
+    "--changed", is_flag=True, help="Write only the rows that differ from the input or have a withdrawn text."
+)
 @click.option("--columns", metavar="A,B", multiple=True, help="Also write these columns of the input.")
 @click.option("--all-columns", is_flag=True, help="Write a full copy of the input.")
 @options.raw

@@ -26,7 +26,7 @@ class CliJob(Job):
         self._console = console
         # Whether to stop Arrow from importing NumPy and pandas, which wastes a third of a second and 50 MB. They are
         # still imported if the job runs Ray or the user's own code, or detects a language.
-        self.avoid_numpy = False
+        self.avoid_numpy = True
 
     def _execute(self, command: Callable[[RunContext], T]) -> T:
         with self._console.open_context() as context:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,12 @@ class S3Storage:
         if not (is_valid_bucket and is_valid_key):
             raise JobError(f"{url} must have the form s3://bucket/key.")
         self._options = load_store_options(url, self._bucket)
-        with self._translate_errors():
-            self._store = self._create_store(TRANSFER_TIMEOUT_S, retries=5)
         self._lease: Lease | None = None
+
+    @cached_property
+    def _store(self) -> Any:
+        """The client. Creating it loads the system's certificates, which is wasted where only a path is compared."""
+        return self._create_store(TRANSFER_TIMEOUT_S, retries=5)
 
     def with_suffix(self, suffix: str) -> "S3Storage":
         """Return the storage of an object beside this one, which has the same settings and is guarded by its lease."""

@@ -47,12 +47,13 @@ def open_to_write(
                 # The backup is one transaction, so a kill or a full disk leaves the old file as it was.
                 copy.db.backup(db)
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        original_inodes = _read_inodes(path)
+        files = _sqlite_files(path)
+        original_inodes = _read_inodes(files)
         permissions = _share_permissions(path)
         try:
-            yield Journal(db, lambda: _read_inodes(path) == original_inodes)
+            yield Journal(db, lambda: _read_inodes(files) == original_inodes)
         finally:
-            if _read_inodes(path) != original_inodes:
+            if _read_inodes(files) != original_inodes:
                 _recreate_file(db, path, permissions)
 
 
@@ -160,12 +161,13 @@ def _upgraded_copy(old_db: sqlite3.Connection, version: int, on_progress: Upgrad
 
 def _sqlite_files(path: Path) -> list[Path]:
     """Return the paths of the database, its write-ahead log and its shared memory."""
-    return [Path(f"{path.resolve()}{suffix}") for suffix in ("", "-wal", "-shm")]
+    real_path = path.resolve()
+    return [Path(f"{real_path}{suffix}") for suffix in ("", "-wal", "-shm")]
 
 
-def _read_inodes(path: Path) -> list[int] | None:
+def _read_inodes(files: list[Path]) -> list[int] | None:
     try:
-        return [file.stat().st_ino for file in _sqlite_files(path)]
+        return [file.stat().st_ino for file in files]
     except FileNotFoundError:
         return None
 

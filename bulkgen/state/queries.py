@@ -129,6 +129,13 @@ def find_row(journal: Journal, row_id: str) -> RowHistory | None:
     return next(load_history_where(journal, query, row_id), None)
 
 
+def has_current_base_id(journal: Journal, base_id: str) -> bool:
+    """Return whether a current row has this id, with or without suffixes from `[each]`."""
+    # The keys that start with "a/" sort from there up to "a0".
+    query = "SELECT 1 FROM rows WHERE (key = ?1 OR key > ?1 || '/' AND key < ?1 || '0') AND position"
+    return bool(journal.scalar(query, base_id))
+
+
 def find_similar_ids(journal: Journal, row_id: str) -> list[str]:
     """Return ids to suggest in place of an unknown one: those that start like it, and the first three of the input."""
     query = """SELECT id FROM rows WHERE position AND (id LIKE ? || '%' OR position <= 3)

@@ -10,6 +10,8 @@ from bulkgen.output.chain import hash_text
 from bulkgen.output.parquet import read_tables
 from bulkgen.records import STATE_COLUMN, FilledCell, decode_row_state
 from bulkgen.state.cell_hashes import hash_cell
+from bulkgen.state.filled import FilledCells
+from bulkgen.state.queries import has_current_base_id
 from bulkgen.text import format_count
 
 
@@ -19,7 +21,7 @@ def list_outdated(sessions: Iterable[Session]) -> list[str]:
     for session in sessions:
         # The run reports an output that cannot be read.
         with suppress(BulkgenError, OSError):
-            if session.output_path.exists() and session.journal.scalar("SELECT 1 FROM filled LIMIT 1"):
+            if session.output_path.exists() and FilledCells(session.journal).has_any:
                 base_ids.update(dict.fromkeys(_read_outdated(session)))
     return list(base_ids)
 
@@ -31,12 +33,10 @@ def describe_outdated(count: int) -> str:
 
 def select_removed(sessions: list[Session], base_ids: list[str]) -> list[str]:
     """Return those of the base ids that have left the input."""
-    # The keys that start with "a/" sort from there up to "a0".
-    query = "SELECT 1 FROM rows WHERE (key = ?1 OR key > ?1 || '/' AND key < ?1 || '0') AND position"
     return [
         base_id
         for base_id in base_ids
-        if not any(session.journal.db.execute(query, (base_id,)).fetchone() for session in sessions)
+        if not any(has_current_base_id(session.journal, base_id) for session in sessions)
     ]
 
 

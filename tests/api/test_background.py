@@ -32,7 +32,7 @@ def test_a_run_leaves_the_host_program_as_it_was(ws, capsys):
     assert (summary.ok, summary.pending) == (1, 1)
     assert host_state() == before
     assert capsys.readouterr() == ("", "")
-    optional_fields = {"steps", "awaiting", "applied", "published", "also_exceeds_max_failed"}
+    optional_fields = {"steps", "awaiting", "applied", "published", "outdated_in_shop", "also_exceeds_max_failed"}
     assert dataclasses.asdict(summary).keys() - optional_fields == ws.json("run", "job.toml").keys()
 
 

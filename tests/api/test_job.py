@@ -85,7 +85,8 @@ def test_results_have_the_fields_that_json_prints(ws, job):
         ("undo", "job.toml", "--run", 1): job.undo(),
     }
     fields_for_steps = {"step", "steps", "notes", "after_review", "budget", "fits_budget", "awaiting"}
-    optional_fields = {*fields_for_steps, "gold", "differences", "applied", "published", "also_exceeds_max_failed"}
+    fields_for_publish = {"applied", "published", "outdated_in_shop"}
+    optional_fields = {*fields_for_steps, *fields_for_publish, "gold", "differences", "also_exceeds_max_failed"}
     for arguments, result in results.items():
         assert dataclasses.asdict(result).keys() - optional_fields == ws.json(*arguments).keys()
     assert job.status().spend is None

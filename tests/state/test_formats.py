@@ -95,6 +95,7 @@ UNUSED_FIELDS = {
     "JobState": {"has_unwritten_decisions"},
     "JoinedCounts": {"stale"},
     "RequestTemplate": {"compared_pack"},
+    "RowExample": {"is_permanent"},  # Only the examples of joined rows are stored, and they never set it.
     "SavedAttempt": {"tool_results"},
     "SavedLink": {"run"},
     "UsedStep": {"suffix_count"},

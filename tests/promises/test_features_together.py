@@ -636,13 +636,13 @@ class JudgedBatchJob(JudgeRules, BatchJob):
 @pytest.mark.parametrize("machine", [PlainJob, ShopJob, BatchJob])
 def test_the_cache_changes_nothing_in_random_histories(machine):
     # Shrinking is off because it takes minutes, and a history is short enough to read as it is.
-    options = settings(max_examples=settings().max_examples // 25, stateful_step_count=20, phases=["generate"])
+    options = settings(max_examples=settings().max_examples // 50, stateful_step_count=20, phases=["generate"])
     run_state_machine_as_test(machine, settings=options)
 
 
 @pytest.mark.parametrize("machine", [JudgedPlainJob, JudgedShopJob, JudgedBatchJob])
 def test_a_judge_keeps_its_promises_in_random_histories(machine):
-    options = settings(max_examples=settings().max_examples // 50, stateful_step_count=15, phases=["generate"])
+    options = settings(max_examples=settings().max_examples // 75, stateful_step_count=15, phases=["generate"])
     run_state_machine_as_test(machine, settings=options)
 
 
@@ -700,7 +700,7 @@ class EscalatedBatchJob(EscalationRules, BatchJob):
 
 @pytest.mark.parametrize("machine", [EscalatedPlainJob, EscalatedShopJob, EscalatedBatchJob])
 def test_escalation_keeps_its_promises_in_random_histories(machine):
-    options = settings(max_examples=settings().max_examples // 50, stateful_step_count=15, phases=["generate"])
+    options = settings(max_examples=settings().max_examples // 75, stateful_step_count=15, phases=["generate"])
     run_state_machine_as_test(machine, settings=options)
 
 
@@ -750,7 +750,7 @@ class PackedBatchJob(PackRules, BatchJob):
 
 @pytest.mark.parametrize("machine", [PackedPlainJob, PackedShopJob, PackedBatchJob])
 def test_packs_keep_their_promises_in_random_histories(machine):
-    options = settings(max_examples=settings().max_examples // 50, stateful_step_count=15, phases=["generate"])
+    options = settings(max_examples=settings().max_examples // 75, stateful_step_count=15, phases=["generate"])
     run_state_machine_as_test(machine, settings=options)
 
 

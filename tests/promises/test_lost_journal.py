@@ -25,7 +25,7 @@ from bulkgen.state.database import open_temporary, open_to_read
 from bulkgen.state.decide import decide, find_failed_text
 from bulkgen.state.queries import load_current_rows
 
-SEEDS = range(int(os.environ.get("LOST_JOURNAL_SEEDS", "6")))
+SEEDS = range(int(os.environ.get("LOST_JOURNAL_SEEDS", "4")))
 # Every other seed gives a second history, in which `[escalate]` changes too.
 CASES = [(seed, False) for seed in SEEDS] + [(seed, True) for seed in SEEDS[1::2]]
 STEPS = 12

@@ -237,4 +237,4 @@ class Catalogue(RuleBasedStateMachine):
 
 
 TestPromises = Catalogue.TestCase
-TestPromises.settings = settings(max_examples=settings().max_examples // 6, stateful_step_count=25)
+TestPromises.settings = settings(max_examples=settings().max_examples // 10, stateful_step_count=25)

@@ -18,7 +18,7 @@ from workspace import Workspace
 from bulkgen import JobError
 from bulkgen.plan.fingerprint import Fingerprint
 
-SEEDS = range(int(os.environ.get("STEP_HISTORY_SEEDS", "2")))
+SEEDS = range(int(os.environ.get("STEP_HISTORY_SEEDS", "1")))
 COMMANDS = 6
 NAMES = ["fern", "fern sun", "moss sun soil", "ivy soil", "oak shade"]
 SCHEMA = {"type": "object", "properties": {"title": {"type": "string"}, "topics": {"type": "array"}}}

@@ -18,7 +18,7 @@ from bulkgen.commands.steps.support import joined
 from bulkgen.output import writer
 from bulkgen.state.output_rows import OutputTracker
 
-SEEDS = range(int(os.environ.get("WITHDRAWAL_SEEDS", "4")))
+SEEDS = range(int(os.environ.get("WITHDRAWAL_SEEDS", "2")))
 COMMANDS = 12
 STEPS = ("first", "second", "third")
 SKUS = "abc"

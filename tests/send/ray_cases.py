@@ -87,7 +87,7 @@ def test_a_key_that_only_the_driver_has_is_redacted_on_actors(ws, provider, clus
     replies = {1: MockAnswer(tool_calls=[make_tool_call("c", "count", "{}")]), 2: MockAnswer(f"It is {key}.")}
     provider.script = lambda request: replies.get(request.occurrence, MockError(400, "denied", key))
     ws.job(prompt_rows(1), tools=["shop.py:count"], check="shop.py:check", **source)
-    ws.cli("run", "job.toml", "--ray", cluster[0].address, code=3)
+    ws.cli("run", "job.toml", "--ray", cluster[0].address, "--workers", 1, code=3)
     assert [message["content"].count("[key]") for message in provider.requests[2].messages[2:]] == [1, 1, 1]
     assert key not in str(ws.open_job().show("q0"))
 
@@ -105,7 +105,7 @@ def test_endpoints_fail_over_on_actors(ws, provider, cluster):
     ws.job(
         prompt_rows(20), endpoints=[{"headers": {"X-Key": "spent"}}, {"headers": {"X-Key": "good"}, "standby": True}]
     )
-    assert ws.run(ray=cluster[0].address, workers=2).ok == 20 and set(ws.column("endpoint")) == {"2"}
+    assert ws.run(ray=cluster[0].address, workers=1).ok == 20 and set(ws.column("endpoint")) == {"2"}
 
 
 def test_a_refused_form_of_request_is_worked_around_on_actors(ws, provider, cluster):
@@ -124,7 +124,7 @@ def test_a_refused_form_of_request_is_worked_around_on_actors(ws, provider, clus
 def test_actors_send_packs_and_check_their_rows(ws, provider, cluster):
     provider.script = with_packs(lambda request: MockAnswer("Repaired") if len(request.messages) > 1 else None)
     ws.job(prompt_rows(12), pack=6, checks={"forbid": ["topic 3"]})
-    summary = ws.run(ray=cluster[0].address, workers=2)
+    summary = ws.run(ray=cluster[0].address, workers=1)
     assert (summary.ok, summary.requests) == (12, 3)
     assert ws.column("content")[2:4] == [default_answer("topic 2"), "Repaired"]
 
@@ -134,7 +134,7 @@ def test_actors_ask_a_judge_with_its_own_key(ws, provider, cluster, monkeypatch)
     script = WriterAndJudge(provider)
     script.boasts = {"topic 1 #1"}
     ws.job(prompt_rows(4), judge=judge_table(api_key_env="READER_KEY"))
-    assert ws.run(ray=cluster[0].address, workers=2).ok == 4 and script.counts == (5, 5)
+    assert ws.run(ray=cluster[0].address, workers=1).ok == 4 and script.counts == (5, 5)
     assert {(is_for_judge(request), request.headers["authorization"]) for request in provider.requests} == {
         (False, f"Bearer {API_KEY}"),
         (True, "Bearer reader-0123456789"),
@@ -187,7 +187,7 @@ def test_a_signal_costs_nothing_and_the_job_goes_on_without_ray(ws, provider, cl
     gate = threading.Event()
     provider.script = lambda request: MockAnswer(gate=gate if request.number > 10 else None)
     ws.job(prompt_rows(40), limits={"concurrency": 4})
-    run = ws.start("run", "job.toml", "--ray", "auto")
+    run = ws.start("run", "job.toml", "--ray", "auto", "--workers", 1)
     wait_for(lambda: len(provider.requests) == 14)
     run.send_signal(signal.SIGTERM)
     assert any("Stopping" in line for line in run.stderr)

@@ -39,4 +39,4 @@ def test_user_code_can_use_pandas_with_arrow(ws):
     code = "import pandas, pyarrow\ndef check(row, answer):\n    pyarrow.table(pandas.DataFrame([row])).to_pandas()\n"
     ws.write("rules.py", code)
     ws.job([{"prompt": "a"}], check="rules.py:check")
-    assert ws.json("run", "job.toml")["ok"] == 1
+    assert ws.json("run", "job.toml", fresh=True)["ok"] == 1

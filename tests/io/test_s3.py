@@ -21,10 +21,10 @@ from bulkgen.io.s3 import PART_BYTES, S3Storage
 
 @pytest.fixture
 def relay(bucket, endpoint, monkeypatch):
-    with FlakyProxy(endpoint) as server:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-        yield server
-        server.shutdown()
+    server = FlakyProxy(endpoint)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    yield server
+    server.stop()
 
 
 def is_output_upload(method, path):

@@ -50,7 +50,6 @@ def test_standard_output_ends_quietly_when_the_pipe_is_closed(ws):
     head = subprocess.run(["head", "-n1"], stdin=process.stdout, capture_output=True, check=True)
     process.stdout.close()
     assert (json.loads(head.stdout)["id"], process.stderr.read(), process.wait()) == ("q0", "", 0)
-    ws.processes.clear()
 
 
 @pytest.mark.parametrize("stream", [False, True])

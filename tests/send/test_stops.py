@@ -15,7 +15,7 @@ from provider import MockAnswer, MockProvider, RawResponse, default_answer, make
 from workspace import Workspace, prompt_rows, wait_for
 
 
-@settings(max_examples=4)
+@settings(max_examples=4, phases=["generate"])
 @given(st.lists(st.integers(1, 120), min_size=1, max_size=3), st.integers(1, 12), st.booleans())
 def test_kills_at_any_moment_lose_only_the_replies_in_flight(tmp_path_factory, gaps, concurrency, stream):
     provider = MockProvider()

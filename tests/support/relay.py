@@ -1,9 +1,10 @@
 """An HTTP proxy on loopback that can drop requests and replies, to simulate an unreliable network."""
 
-import threading
 from contextlib import closing
 from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+
+from loopback import LoopbackServer
 
 # The client gets a 503 for both. With the first the server never sees the request, and with the second it acts on it.
 REFUSE = "refuse"
@@ -34,15 +35,11 @@ class ProxyHandler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_POST = forward
 
 
-class FlakyProxy(ThreadingHTTPServer):
+class FlakyProxy(LoopbackServer):
     """Forwards requests to `url`. `script` takes a method and a path, and returns `REFUSE`, `LOSE_REPLY` or None."""
 
     def __init__(self, url):
-        super().__init__(("127.0.0.1", 0), ProxyHandler)
+        super().__init__(ProxyHandler)
         self.upstream = url.removeprefix("http://")
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = self.origin
         self.script = lambda method, path: None
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
-
-    def handle_error(self, request, client_address):
-        """Ignore broken connections, because tests kill the client on purpose."""

@@ -1,9 +1,10 @@
 """A mock of the webhooks that `[notify]` posts to."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
+
+from loopback import LoopbackServer
 
 WEBHOOK_TOKEN = "hk58d1c0e7b3a94f26aa"
 
@@ -27,27 +28,17 @@ class WebhookHandler(BaseHTTPRequestHandler):
         self.end_headers()
 
 
-class MockWebhook(ThreadingHTTPServer):
+class MockWebhook(LoopbackServer):
     """`table` is the `[notify]` of a job that posts here. `respond` returns the status of each response."""
 
-    daemon_threads = True
-
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), WebhookHandler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        super().__init__(WebhookHandler)
+        self.url = self.origin
         self.table = {key: f"{self.url}/{key}/{WEBHOOK_TOKEN}" for key in ("on_success", "on_failure")}
         self.notices = []
         self.respond = lambda: 200
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def take(self, key):
         """Check that exactly one notice has come since the last call, to the URL of this key, and return it."""
         assert [notice.path for notice in self.notices] == [f"/{key}/{WEBHOOK_TOKEN}"], self.notices
         return self.notices.pop().body
-
-    def handle_error(self, request, client_address):
-        pass
-
-    def stop(self):
-        self.shutdown()
-        self.server_close()

@@ -216,25 +216,25 @@ class Workspace:
 
     # These methods run the real command.
 
-    def start(self, *arguments, **popen_options):
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        options = {"cwd": self.folder, "text": True} | pipes | popen_options
-        process = subprocess.Popen([COMMAND, *map(str, arguments)], **options)
-        self.processes.append(process)
-        return process
-
-    def cli(self, *arguments, code=0, fresh=False, **popen_options):
-        """Run the command to its end, and check its exit code.
+    def start(self, *arguments, fresh=False, cwd=None, env=os.environ, **popen_options):
+        """Start the command, with its output going to pipes.
 
         It runs in a fork that has done the imports, unless `fresh` or an option of Popen asks for a new interpreter.
         """
-        result = None
-        if not (fresh or popen_options):
-            result = FORK_SERVER.run([COMMAND, *map(str, arguments)], self.folder, COMMAND_TIMEOUT_S)
-        if result is None:
-            process = self.start(*arguments, **popen_options)
-            stdout, stderr = process.communicate(timeout=COMMAND_TIMEOUT_S)
-            result = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+        command = [COMMAND, *map(str, arguments)]
+        if fresh or popen_options or not FORK_SERVER.can_run(env):
+            pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+            process = subprocess.Popen(command, cwd=cwd or self.folder, env=env, text=True, **pipes | popen_options)
+        else:
+            process = FORK_SERVER.start(command, cwd or self.folder, env)
+        self.processes.append(process)
+        return process
+
+    def cli(self, *arguments, code=0, **options):
+        """Run the command to its end, and check its exit code. The options are those of `start`."""
+        process = self.start(*arguments, **options)
+        stdout, stderr = process.communicate(timeout=COMMAND_TIMEOUT_S)
+        result = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
         assert result.returncode == code, result.stdout + result.stderr
         assert "Traceback" not in result.stderr, result.stdout + result.stderr
         return result

@@ -187,4 +187,4 @@ def test_broken_markup_raises_no_error(text):
 
 def test_the_command_can_detect_a_language_though_it_otherwise_avoids_numpy(ws):
     ws.job([{"prompt": GERMAN}], checks={"language": "de"})
-    assert ws.json("run", "job.toml")["ok"] == 1
+    assert ws.json("run", "job.toml", fresh=True)["ok"] == 1

@@ -152,6 +152,8 @@ def bucket(endpoint, monkeypatch, only_loopback):
         monkeypatch.setenv(f"AWS_{name}", value)
     # If bulkgen wrongly looks for instance credentials, it must ask the mock and not a real metadata service.
     monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
+    # The mock needs no certificates, and every S3 client would read this whole folder of them.
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
     monkeypatch.setattr("bulkgen.io.lease.MISSING_LEASE_WAIT_S", 0)
     name = uuid.uuid4().hex
     assert try_request("PUT", f"{endpoint}/{name}")

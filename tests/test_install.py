@@ -38,7 +38,7 @@ def test_an_installed_copy_runs_a_job_and_writes_every_page(ws, tmp_path_factory
     for name in PARTS:
         shutil.copy(ROOT / name, source)
     if way == "wheel":
-        call(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
+        call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check", source)
         (wanted,) = source.glob("dist/*.whl")
     else:
         for arguments in (
@@ -49,7 +49,7 @@ def test_an_installed_copy_runs_a_job_and_writes_every_page(ws, tmp_path_factory
             call("git", *arguments, cwd=source)
         wanted = f"git+{source.as_uri()}"
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-    call(sys.executable, "-m", "pip", "install", *offline, "--target", target, wanted)
+    call(sys.executable, "-m", "pip", "install", *offline, "--no-compile", "--target", target, wanted)
     shutil.rmtree(source)
     ws.job(prompt_rows(2), provider="openai")
     # With -S the development install's path file is not read, so only the installed copy can be imported.

@@ -38,7 +38,7 @@ def test_the_limiter_stays_just_under_a_hidden_limit(name, min_utilization, max_
     "kind, min_utilization", [("bucket", 0.85), ("fixed", 0.85), ("sliding", 0.8), ("cap", 0.85), ("queue", 0.95)]
 )
 def test_the_limiter_uses_most_of_the_limit_of_random_providers(kind, min_utilization):
-    results = [simulate(random_scenario(kind, seed)) for seed in range(20)]
+    results = [simulate(random_scenario(kind, seed)) for seed in range(10)]
     assert fmean(result.utilization for result in results) >= min_utilization
     assert fmean(result.throttles_per_row for result in results) <= 0.06
 

@@ -211,7 +211,7 @@ def test_overdue_rows_go_live_in_packs(ws, batches):
 
 @pytest.mark.parametrize("room", [0, 1])
 def test_a_full_queue_splits_at_most_one_pack(ws, batches, room):
-    job(ws, batches, 12, {"due": "1h", "poll": 60})
+    job(ws, batches, 12, {"due": "15m", "poll": 60})
     batches.max_queued_requests = room
     ws.run()
     assert is_each_bought_once(ws, batches, 12) and bool(batches.live) == (not room)

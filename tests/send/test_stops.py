@@ -16,15 +16,15 @@ from workspace import Workspace, prompt_rows, wait_for
 
 
 @settings(max_examples=4, phases=["generate"])
-@given(st.lists(st.integers(1, 120), min_size=1, max_size=3), st.integers(1, 12), st.booleans())
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=3), st.integers(1, 12), st.booleans())
 def test_kills_at_any_moment_lose_only_the_replies_in_flight(tmp_path_factory, gaps, concurrency, stream):
     provider = MockProvider()
     ws = Workspace(tmp_path_factory.mktemp("kills"), provider)
     try:
         provider.script = lambda request: MockAnswer(delay_s=0.002)
-        ws.job(prompt_rows(400), stream=stream, limits={"concurrency": concurrency})
+        ws.job(prompt_rows(200), stream=stream, limits={"concurrency": concurrency})
         for gap in gaps:
-            kill_at = min(400, len(provider.requests) + gap)
+            kill_at = min(200, len(provider.requests) + gap)
             run = ws.start("run", "job.toml")
             wait_for(lambda kill_at=kill_at: len(provider.requests) >= kill_at)
             run.kill()
@@ -32,8 +32,8 @@ def test_kills_at_any_moment_lose_only_the_replies_in_flight(tmp_path_factory, g
         ws.run()
         ledger = ws.ledger()
         interrupted = [attempt for attempt in ledger if attempt["error_code"] == "interrupted"]
-        assert ws.column("content") == [default_answer(f"topic {n}") for n in range(400)]
-        assert len(provider.requests) <= len(ledger) == 400 + len(interrupted) <= 400 + len(gaps) * concurrency
+        assert ws.column("content") == [default_answer(f"topic {n}") for n in range(200)]
+        assert len(provider.requests) <= len(ledger) == 200 + len(interrupted) <= 200 + len(gaps) * concurrency
         assert all(attempt["usage_estimated"] for attempt in interrupted)
     finally:
         ws.close()

@@ -6,11 +6,18 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import pyarrow.parquet as pq
 from obstore.store import S3Store
 from workspace import wait_for
+
+# `moto_server` would work out for every request which AWS service it is for, and that takes longer than the answer.
+SERVER_PROGRAM = """
+import sys
+from moto.server import create_backend_app
+from werkzeug.serving import run_simple
+run_simple("127.0.0.1", int(sys.argv[1]), create_backend_app("s3"), threaded=True)
+"""
 
 
 def try_request(method, url):
@@ -26,7 +33,7 @@ def run_moto():
     """Start a moto server, and yield its URL."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(port)]
+    command = [sys.executable, "-c", SERVER_PROGRAM, str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
             wait_for(lambda: try_request("GET", f"http://127.0.0.1:{port}/"))

@@ -23,7 +23,7 @@ PRELOADED_LIBRARIES = ("genai_prices.data", "openpyxl", "uvloop")
 # These modules start the command, or import Ray or pandas.
 UNLOADED_MODULES = ("bulkgen.__main__", "bulkgen.send.ray", "bulkgen.io.pandas", "bulkgen.io.polars")
 # Python and its libraries read these variables only as they start, so a fork would ignore a change to them.
-STARTUP_VARIABLES = ("PYTHON", "LANG", "LC_", "TZ", "SSL_", "ARROW_")
+STARTUP_VARIABLES = ("PYTHON", "LANG", "LC_", "TZ", "SSL_CERT_FILE", "ARROW_")
 
 
 class ForkedProcess:

@@ -154,14 +154,16 @@ def test_the_demo_falls_back_to_gpt2_until_smollm_can_be_downloaded(demo, hub):
     assert printed.count("It is a fine plant.") == 5
 
 
-def test_the_demo_shows_what_the_checks_caught_and_a_second_run_needs_no_hub(demo, hub):
+def test_the_demo_shows_what_the_checks_caught(demo):
     demo.add_program("llama-server", LLAMA_SERVER.replace("It is a fine", "It is a 400 cm"))
     printed = demo.run()
     assert printed.count("! numbers: ") == 4 and "caught 4 of these 5 texts" in printed
 
+
+def test_a_second_run_needs_no_hub_and_sends_the_next_rows(demo, hub):
+    demo.run()
     hub.models.clear()
-    demo.add_program("llama-server", LLAMA_SERVER)
-    assert demo.run().count("It is a fine plant.") == 5
+    assert "10 ok" in demo.run()
 
 
 def test_the_demo_says_what_to_do_when_the_hub_has_no_model(demo, hub):

@@ -21,7 +21,7 @@ class BulkgenError(Exception):
     """The base class of every error that bulkgen raises on purpose."""
 
     exit_code = 1
-    # If the error has ended a run with `[publish]`, this mirrors the field of `Summary`.
+    # After a run with `[publish]`, these are the ids of the rows whose text in the shop may be withdrawn or replaced.
     outdated_in_shop: list[str] | None = None
 
 

@@ -28,7 +28,7 @@ from bulkgen.text import make_json_safe
 # In TOML, a key that is written below a table's heading belongs to that table. So a setting's name inside a table is
 # reported as a mistake, except for these, which are also likely names for a variable or are also chat fields.
 SETTINGS_ALLOWED_AS_VARIABLES = ("model", "prompt", "system", "images", "input", "batch", "due", "review", "api")
-# These take a number, so they can name a variable too: its value is a list or a text.
+# These settings take a number. An entry with such a name is a variable if its value is anything else.
 NUMBER_SETTINGS_ALLOWED_AS_VARIABLES = ("pack",)
 SETTINGS_ALLOWED_AS_PARAMS = ("tools", "provider")
 

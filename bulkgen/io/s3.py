@@ -48,7 +48,7 @@ class S3Storage:
 
     @cached_property
     def _store(self) -> Any:
-        """The client. Creating it loads the system's certificates, which is wasted where only a path is compared."""
+        """Create the client when it is first needed, because that loads all of the system's certificates."""
         return self._create_store(TRANSFER_TIMEOUT_S, retries=5)
 
     def with_suffix(self, suffix: str) -> "S3Storage":

@@ -71,7 +71,8 @@ class Stage(NamedTuple):
                 results.append(row.with_values(dimensions.blank()))
             else:
                 results += map(row.with_values, dimensions.expand(row.cells.prompt_cells))
-            if len(results) + len(rows) - index - 1 > MAX_COMBINATIONS:
+            rows_left = len(rows) - index - 1  # Each of these will give at least one result.
+            if len(results) + rows_left > MAX_COMBINATIONS:
                 problem = f"the [each] of its steps would make more than {MAX_COMBINATIONS:,} rows of it"
                 return [row.with_values(dimensions.blank(problem)) for row in rows]
         return results

@@ -108,9 +108,10 @@ class SharedEscalations:
                 continue
             latest = latest or stored
             edit = None if asks_again else find_active_edit(stored.row)
-            if edit and edit[0] is stored.link:
+            edited_link, edited_text = edit or (None, None)
+            if edited_text and edited_link is stored.link:
                 self._copy(item, stored.summary)
-                self._queue_with_copy(item, stored, edit[1])
+                self._queue_with_copy(item, stored, edited_text)
                 return Sharing(must_ask=False)
             is_answer = stored.summary.kind == ANSWER and self._rules.allows(stored.summary)
             if is_answer and (may_be_invalid or not stored.has_failed_validation):

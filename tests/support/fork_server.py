@@ -95,11 +95,12 @@ class ForkServer:
     def start(self, command, folder, environment):
         """Start a command that has no input, and whose output goes to pipes."""
         request = json.dumps({"argv": command, "cwd": folder, "env": dict(environment)}, default=str)
+        # The pipes are for standard output, standard error, and the server's reports on the process.
         readers, writers = zip(os.pipe(), os.pipe(), os.pipe(), strict=True)
         with self._lock:
             if self._process is None:
                 self._start_server()
-            socket.send_fds(self._channel, [b"."], writers)
+            socket.send_fds(self._channel, [b"."], writers)  # Descriptors can only be sent along with some data.
             self._channel.sendall(f"{request}\n".encode())
             for writer in writers:
                 os.close(writer)
@@ -123,7 +124,7 @@ class ForkServer:
 
 
 def preload():
-    """Do the imports in the way that the command does them, so that Arrow goes without NumPy and its own allocator."""
+    """Do the imports as the command does, so that Arrow uses the system's allocator and does not load NumPy."""
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     sys.modules["numpy"] = None
     for name in PRELOADED_LIBRARIES:
@@ -139,7 +140,7 @@ def preload():
 def serve():
     """Fork for each request on standard input. Only a fork returns, with its request and its two output streams."""
     with socket.socket(fileno=os.dup(0)) as channel, channel.makefile() as requests:
-        while descriptors := socket.recv_fds(channel, 1, 3)[1]:
+        while descriptors := socket.recv_fds(channel, bufsize=1, maxfds=3)[1]:
             request = json.loads(requests.readline())
             *outputs, reports = descriptors
             process_id = os.fork()

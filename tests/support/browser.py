@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from playwright.sync_api import sync_playwright
 from workspace import require_program
 
+# The headless shell comes first, because it opens a page much faster than the full browser.
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -31,7 +33,7 @@ class SharedChromium:
 
     def open(self):
         if self._browser is None:
-            path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+            path = next(filter(None, map(shutil.which, PROGRAMS)), None)
             require_program(path, "Chromium")
             playwright = self._stack.enter_context(sync_playwright())
             self._browser = self._stack.enter_context(playwright.chromium.launch(executable_path=path, args=FLAGS))

@@ -113,7 +113,8 @@ def resolve_job_path(name: str, folder: Path) -> str:
     path = folder / os.path.expanduser(name)  # noqa: PTH111  (pathlib raises for a name like "~$book.xlsx")
     # Messages read better with "out" than with "jobs/../out", but a symbolic link can make them different files.
     normalized = os.path.normpath(path)
-    return normalized if Path(normalized).resolve() == path.resolve() else str(path)
+    is_same_file = normalized == str(path) or Path(normalized).resolve() == path.resolve()
+    return normalized if is_same_file else str(path)
 
 
 def default_journal_path(output: str, folder: Path) -> str:

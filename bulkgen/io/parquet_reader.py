@@ -44,17 +44,14 @@ def read_record_batches(file: Path, columns: Sequence[str] | None = None) -> Ite
 def _max_repeated_bytes_per_row(file: Path, metadata: Any, group_index: int, columns: Sequence[str] | None) -> int:
     """Return the most that repeated texts may add to one row of the row group."""
     row_group = metadata.row_group(group_index)
+    # A column chunk is read if it is one of the columns, or is nested in one.
+    prefixes = "" if columns is None else tuple(f"{name}." for name in columns)
     size = 0
     for column_chunk in map(row_group.column, range(row_group.num_columns)):
-        if _is_selected(column_chunk, columns) and _may_expand(column_chunk):
+        if f"{column_chunk.path_in_schema}.".startswith(prefixes) and _may_expand(column_chunk):
             max_length = _probe_max_length(file, metadata, group_index, column_chunk)
             size += max_length * column_chunk.num_values // max(1, row_group.num_rows)
     return size
-
-
-def _is_selected(column_chunk: Any, columns: Sequence[str] | None) -> bool:
-    """Return whether the column chunk is one of the columns, or is nested in one."""
-    return columns is None or any(f"{column_chunk.path_in_schema}.".startswith(f"{name}.") for name in columns)
 
 
 def _may_expand(column_chunk: Any) -> bool:

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,7 @@ FILTERS: dict[str, Any] = {
 
 def write_page(file: str, template: str, card_groups: Iterable[PageData], /, **variables: Any) -> None:
     """Render one of this folder's templates with these cards and variables, and replace the file with the result."""
-    loader = jinja2.FileSystemLoader(FOLDER)
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(FILTERS)
-    html = environment.get_template(template).render(
+    html = _load_environment().get_template(template).render(
         encoded_cards=[base64.b64encode(group.compressed).decode() for group in card_groups if group.card_count],
         created_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         read_source=lambda name: (FOLDER / name).read_text("utf-8"),
@@ -42,3 +40,12 @@ def write_page(file: str, template: str, card_groups: Iterable[PageData], /, **v
     )
     with get_storage(file).replace() as temporary_path:
         temporary_path.write_text(html, "utf-8")
+
+
+@cache
+def _load_environment() -> jinja2.Environment:
+    """Return the one environment for all pages, so that each template is compiled only once."""
+    loader = jinja2.FileSystemLoader(FOLDER)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(FILTERS)
+    return environment

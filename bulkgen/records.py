@@ -830,7 +830,7 @@ class FilledCell(Struct, array_like=True, omit_defaults=True):
     # The values that tell the cell's row from the others of its group, by column. The first row needs none.
     row_key: dict[str, str] = {}
     # For each step that the text was made from, in order, this has the id of its row and the hash of its text there.
-    # A blank hash stands for any text.
+    # A blank hash stands for any text. A job without steps counts as one step, whose name is blank.
     step_texts: dict[str, tuple[str, str]] = {}
     # Whether the record is in another step than the last of those.
     is_copy: bool = False

@@ -48,7 +48,10 @@ class FillAnswer(NamedTuple):
     # Whether a text that was written into these cells must be taken out again.
     is_withdrawn: bool = False
     # This mirrors the field of `FilledCell`.
-    step_texts: dict[str, tuple[str, str]] | None = None
+    step_texts: Mapping[str, tuple[str, str]] = {}
+    # In a job without steps, these are the hashes of the row's texts that are fit to publish. A job with steps has a
+    # separate answer for the cells that were filled from any other text.
+    usable_hashes: list[str] | None = None
 
 
 class CellTemplate:

@@ -18,6 +18,7 @@ from bulkgen.state.filled import (
     MAX_TEXT_HASHES,
     FilledCells,
     find_filled_cell,
+    find_last_text,
     find_text_hash,
     is_text_imported,
     observe_value,
@@ -87,6 +88,8 @@ class Filler:
         filled_by: dict[str, str] = {}
         filled: list[FilledCell] = []
         withdrawn: list[FilledCell] = []
+        # The template of each of these has printed nothing for its answer.
+        skipped: list[tuple[FilledCell, FillAnswer]] = []
         for answer in answers:
             cells = cells_by_id.setdefault(answer.key, [])
             for heading, text in self._templates.render_cells(answer, original_row):
@@ -100,12 +103,18 @@ class Filler:
                     filled.append(cell)
                     cell.row_key = row_key
                     self._fill_cell(cell, text, row.get(column), answer, changes)
-                elif cell and answer.is_withdrawn:
+                elif cell and _is_withdrawn(cell, answer):
                     withdrawn.append(cell)
+                elif cell and _is_for_same_row(cell, answer):
+                    skipped.append((cell, answer))
+        # In a job with steps, several answers share the record of a cell.
         for cell in withdrawn:
-            # In a job with steps, several answers share the record of a cell.
             if not any(cell is other for other in filled) and not self._is_edited(cell, row.get(cell.column)):
                 _withdraw_text(cell, row, changes)
+        for cell, answer in skipped:
+            if not any(cell is other for other in [*filled, *withdrawn]):
+                # The cell keeps its text, which must not look withdrawn once `prune` has dropped the old answer.
+                cell.step_texts = dict(answer.step_texts)
         for row_id, cells in cells_by_id.items():
             if cells and encode_json(cells) != records_before.get(row_id):
                 self._filled_cells.stage(row_id, product, cells)
@@ -116,7 +125,7 @@ class Filler:
     def _fill_cell(self, cell: FilledCell, text: str, value: Any, answer: FillAnswer, changes: CellChanges) -> None:
         """Add a cell's text to the changes, unless an edit in the shop takes precedence."""
         cell.is_in_other_file = self._input.is_other_file
-        cell.step_texts = answer.step_texts or {}
+        cell.step_texts = dict(answer.step_texts)
         cell.is_copy = False
         if self._is_edited(cell, value) and self._keeps_edit(cell, text, answer):
             self.left_alone += 1
@@ -207,6 +216,22 @@ def _refresh_cell(
         for other in base_cells:
             other.has_unplanned_change = True
     return cell
+
+
+def _is_withdrawn(cell: FilledCell, answer: FillAnswer) -> bool:
+    """Return whether the text that a cell was last filled from has been withdrawn, or corrected by an editor."""
+    _, text_hash = find_last_text(cell.step_texts)
+    if answer.is_withdrawn or (answer.usable_hashes is not None and text_hash not in answer.usable_hashes):
+        return True
+    _, new_hash = find_last_text(answer.step_texts)
+    return answer.source.is_edited and _is_for_same_row(cell, answer) and text_hash not in ("", new_hash)
+
+
+def _is_for_same_row(cell: FilledCell, answer: FillAnswer) -> bool:
+    """Return whether the answer is for the output row that the cell was last filled from."""
+    row_id, _ = find_last_text(cell.step_texts)
+    answer_row_id, _ = find_last_text(answer.step_texts)
+    return bool(row_id) and row_id == answer_row_id
 
 
 def _withdraw_text(cell: FilledCell, row: Json, changes: CellChanges) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from bulkgen.io.arrow import python_rows
-from bulkgen.output.chain import Chain
+from bulkgen.output.chain import Chain, hash_text
 from bulkgen.output.fill import AnswerSource, FillAnswer, FillTemplates
 from bulkgen.output.parquet import read_tables
 from bulkgen.output.schema_columns import build_schema_columns
@@ -22,6 +22,15 @@ class PublishedRow(NamedTuple):
     each_values: Json
     # This mirrors the field of `RowState`.
     replaced_texts: list[str]
+
+    @property
+    def text_hash(self) -> str:
+        return hash_text(self.content, None)
+
+    @property
+    def usable_hashes(self) -> list[str]:
+        """The hashes of the row's texts that have not been withdrawn, and the blank one that stands for any text."""
+        return [] if self.content is None else ["", self.text_hash, *self.replaced_texts]
 
 
 class ResultReader:
@@ -86,6 +95,8 @@ class JobAnswers:
                 source=result.source,
                 variables=self._build_variables(result.content, each_values),
                 is_withdrawn=result.content is None,
+                step_texts={"": (result.id, result.text_hash)},
+                usable_hashes=result.usable_hashes,
             )
             yield result.id.rsplit("/", len(each_values))[0], answer
 

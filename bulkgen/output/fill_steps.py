@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from bulkgen.errors import JobError
 from bulkgen.io.columns import RowView, find_column
-from bulkgen.output.chain import hash_text
 from bulkgen.output.fill import AnswerSource, FillAnswer, FillTemplates
 from bulkgen.output.fill_results import PublishedRow, ResultReader
 from bulkgen.output.step_texts import StepColumn, earlier_id
@@ -108,10 +107,9 @@ class _ProductResults:
     def has_withdrawn_text(self, cell: FilledCell) -> bool:
         """Return whether one of the texts that a cell was last filled from has been withdrawn since."""
         for step, (row_id, text_hash) in cell.step_texts.items():
-            if result := self.by_step.get(step, {}).get(row_id):
-                usable_hashes = ("", hash_text(result.content, None), *result.replaced_texts)
-                if result.content is None or text_hash not in usable_hashes:
-                    return True
+            result = self.by_step.get(step, {}).get(row_id)
+            if result and text_hash not in result.usable_hashes:
+                return True
         return False
 
 
@@ -247,11 +245,7 @@ class StepAnswers:
 
 
 def _list_texts(results: Mapping[str, PublishedRow]) -> dict[str, tuple[str, str]]:
-    return {
-        step: (result.id, hash_text(result.content, None))
-        for step, result in results.items()
-        if result.content is not None
-    }
+    return {step: (result.id, result.text_hash) for step, result in results.items() if result.content is not None}
 
 
 def _combine_sources(results: Mapping[str, PublishedRow], named_steps: Sequence[str]) -> AnswerSource:

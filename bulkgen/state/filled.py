@@ -7,7 +7,7 @@ A base id is a row's id without the values of `each`: the input row's id, or the
 and several output rows may share one. It is stored in the column `product`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -100,6 +100,11 @@ def find_text_hash(cell: FilledCell, value: Any) -> str | None:
         if (text_hash := hash_value(value)) in cell.text_hashes:
             return text_hash
     return None
+
+
+def find_last_text(step_texts: Mapping[str, tuple[str, str]]) -> tuple[str, str]:
+    """Return the row id and the hash of the last of a cell's `step_texts`. Both are blank in a record from format 2."""
+    return list(step_texts.values())[-1] if step_texts else ("", "")
 
 
 def resembles_text(cell: FilledCell, value: Any) -> bool:

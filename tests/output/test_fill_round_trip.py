@@ -218,3 +218,32 @@ def test_a_text_that_was_withdrawn_for_a_while_does_not_replace_an_edit(ws):
     shop.night()
     shop.configure()
     assert shop.night() == []
+
+
+def create_shop(ws, template, has_steps):
+    """Return a shop that has imported its first texts. In the template, ANSWER stands for the model's text."""
+    keys = {"prompt": None, "steps": {"text": {"prompt": "{{ name }}"}}} if has_steps else {}
+    fill = {"blurb": template.replace("ANSWER", "text" if has_steps else "content")}
+    shop = Shop(ws, fill=fill, review="optional", **keys)
+    assert shop.night() == ["fern", "moss"]
+    return shop
+
+
+@pytest.mark.parametrize("has_steps", [False, True])
+@pytest.mark.parametrize("decision", ["reject", {"content": "Nothing to say"}])
+def test_a_withdrawn_text_leaves_the_shop_although_its_replacement_prints_nothing(ws, decision, has_steps):
+    shop = create_shop(ws, "{% if '#1' in ANSWER %}{{ ANSWER }}{% endif %}", has_steps)
+    ws.decide(fern=decision)
+    ws.run()
+    assert shop.changes() == {"fern": {"blurb": "green"}}
+    ws.lose_journal()
+    assert [shop.night(), shop.night()] == [["fern"], []]
+
+
+@pytest.mark.parametrize("has_steps", [False, True])
+def test_a_text_that_was_only_replaced_stays_when_its_template_prints_nothing(ws, has_steps):
+    shop = create_shop(ws, "{% if row.name != 'old fern' %}{{ ANSWER }}{% endif %}", has_steps)
+    shop.edit(name="old fern")
+    assert shop.night() == []
+    ws.prune()
+    assert (shop.night(), shop.rows["fern"]["blurb"]) == ([], "fern #1")

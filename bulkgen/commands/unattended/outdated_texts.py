@@ -10,7 +10,7 @@ from bulkgen.output.chain import hash_text
 from bulkgen.output.parquet import read_tables
 from bulkgen.records import STATE_COLUMN, FilledCell, decode_row_state
 from bulkgen.state.cell_hashes import hash_cell
-from bulkgen.state.filled import FilledCells
+from bulkgen.state.filled import FilledCells, find_last_text
 from bulkgen.state.queries import has_current_base_id
 from bulkgen.text import format_count
 
@@ -58,5 +58,5 @@ def _has_generated_text(cell: FilledCell) -> bool:
 def _is_made_from(cell: FilledCell, content: str) -> bool:
     if not cell.step_texts:
         return cell.content_hash == hash_cell(content)
-    _, text_hash = list(cell.step_texts.values())[-1]
+    _, text_hash = find_last_text(cell.step_texts)
     return text_hash in ("", hash_text(content, None))

@@ -108,7 +108,7 @@ def compare(
 
     distinct_jobs = [console.create_job(target, flags) for target in dict.fromkeys(jobs)]
     for job in distinct_jobs:
-        job.avoid_numpy = False  # One of the other jobs may need it.
+        job.avoid_numpy = len(distinct_jobs) == 1  # Otherwise one of the other jobs may need it.
     result = compare_jobs(distinct_jobs, n, page=page, model=model, pack=pack, gold=gold)
     if console.as_json:
         console.print_json(result)

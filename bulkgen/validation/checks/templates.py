@@ -6,7 +6,7 @@ The validator receives only the results, so it needs no files or tables, and can
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -156,6 +156,7 @@ def build_row_rule(key: str, fixed_entries: Any, row_entries: tuple[str, ...]) -
         return None
 
 
+@cache
 def _find_version(library: str) -> str | None:
     try:
         return version(library)

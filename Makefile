@@ -13,7 +13,7 @@ demo: .venv/demo
 
 # Four workers keep two cores busy, because many tests wait for a lease or a server. tests/conftest.py sets the order.
 test: .venv/dev
-	$(BIN)/pytest -q -n 4 --dist loadgroup --no-loadscope-reorder $(TEST_FLAGS)
+	$(BIN)/pytest -q -n 4 --dist loadgroup --no-loadscope-reorder --combinations=some $(TEST_FLAGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ import pytest
 from batches import MockBatchProvider
 from browser import CHROMIUM, open_narrow_page
 from buckets import Bucket, run_moto, try_request
+from combinations import sample_combinations
 from hypothesis import HealthCheck, settings
 from provider import API_KEY, MockAnswer, MockProvider
 from webhook import MockWebhook
@@ -28,6 +29,15 @@ SLOW_FILES = (
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--combinations",
+        choices=["all", "some"],
+        default="all",
+        help="Whether a test that has several parameters runs with all combinations of their values, or only some.",
+    )
+
+
 def pytest_configure(config):
     # The command sets the same threshold, because frequent garbage collection only costs time.
     gc.set_threshold(100_000, 20, 100)
@@ -37,8 +47,12 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Start with the slow tests, and give the tests that share Chromium or the real model to one worker."""
+    if config.getoption("combinations") == "some":
+        chosen = sample_combinations(items)
+        config.hook.pytest_deselected(items=list(set(items).difference(chosen)))
+        items[:] = chosen
 
     def rank(item):
         if item.path.name in SLOW_FILES:

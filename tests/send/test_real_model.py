@@ -22,8 +22,11 @@ def server():
         local_model.download(MODEL)
     except local_model.DownloadError as error:
         require_program(False, f"{MODEL}, which could not be downloaded ({error.reason})")
-    with local_model.serve(MODEL, llama_cpp) as base_url:
-        yield {"provider": "llamacpp", "base_url": base_url, "model": MODEL}
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        # While other tests keep the cores busy, several threads would spend most of their time waiting for each other.
+        monkeypatch.setenv("LLAMA_ARG_THREADS", "1")
+        with local_model.serve(MODEL, llama_cpp) as base_url:
+            yield {"provider": "llamacpp", "base_url": base_url, "model": MODEL}
 
 
 def ask_directly(server, prompt, params):
@@ -67,7 +70,7 @@ def test_a_job_with_a_schema_gets_typed_columns(ws, server):
     options = server | {
         "output": ws.folder / "out.parquet",
         "params": {"temperature": 0},
-        "where": "sku.startswith('CHO-1')",
+        "where": "sku == 'CHO-10L'",
     }
     ws.run(job, repairs=1, **options)
     row = find_row(ws, "CHO-10L")

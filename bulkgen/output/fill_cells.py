@@ -220,18 +220,20 @@ def _refresh_cell(
 
 def _is_withdrawn(cell: FilledCell, answer: FillAnswer) -> bool:
     """Return whether the text that a cell was last filled from has been withdrawn, or corrected by an editor."""
+    if answer.is_withdrawn or not _is_for_same_row(cell, answer):
+        return answer.is_withdrawn
     _, text_hash = find_last_text(cell.step_texts)
-    if answer.is_withdrawn or (answer.usable_hashes is not None and text_hash not in answer.usable_hashes):
-        return True
     _, new_hash = find_last_text(answer.step_texts)
-    return answer.source.is_edited and _is_for_same_row(cell, answer) and text_hash not in ("", new_hash)
+    if answer.source.is_edited:
+        return text_hash not in ("", new_hash)
+    return answer.usable_hashes is not None and text_hash not in answer.usable_hashes
 
 
 def _is_for_same_row(cell: FilledCell, answer: FillAnswer) -> bool:
     """Return whether the answer is for the output row that the cell was last filled from."""
     row_id, _ = find_last_text(cell.step_texts)
     answer_row_id, _ = find_last_text(answer.step_texts)
-    return bool(row_id) and row_id == answer_row_id
+    return bool(row_id) and row_id == answer_row_id and not cell.is_copy
 
 
 def _withdraw_text(cell: FilledCell, row: Json, changes: CellChanges) -> None:

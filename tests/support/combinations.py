@@ -1,12 +1,12 @@
 """Chooses some of the combinations of a test's parameters, so that `make test` stays quick. CI runs them all.
 
-Every test runs, and so does every value that it lists with `parametrize`.
+Every test runs with every value of its parameters, except that it gets only one value of those in `ALTERNATING`.
 """
 
 from zlib import crc32
 
-# Each of these doubles many tests, such as by running them with and without the journal. The tests take turns.
-VARIANT_FIXTURES = ("batch_shop", "batches", "maybe_lose_journal", "write_job")
+# The first four repeat whole tests, such as with and without the journal. The last two choose a random history.
+ALTERNATING = ("batch_shop", "batches", "maybe_lose_journal", "write_job", "machine", "seed")
 
 
 def sample_combinations(items):
@@ -25,7 +25,7 @@ def _sample_cases(cases):
     parameters = _list_parameters(cases[0])
     indexes = [_number_values(cases, names) for names in parameters]
     sizes = [max(column) + 1 for column in indexes]
-    count = max([1, *(size for names, size in zip(parameters, sizes, strict=True) if names[0] not in VARIANT_FIXTURES)])
+    count = max([1, *(size for names, size in zip(parameters, sizes, strict=True) if names[0] not in ALTERNATING)])
     # The starting points depend on the test's name, so that different tests get different combinations.
     starts = [crc32(f"{cases[0].originalname} {names}".encode()) >> 8 for names in parameters]
     wanted = {tuple((start + turn) % size for start, size in zip(starts, sizes, strict=True)) for turn in range(count)}

@@ -32,15 +32,12 @@ FILTERS: dict[str, Any] = {
 
 def write_page(file: str, template: str, card_groups: Iterable[PageData], /, **variables: Any) -> None:
     """Render one of this folder's templates with these cards and variables, and replace the file with the result."""
-    html = (
-        _load_environment()
-        .get_template(template)
-        .render(
-            encoded_cards=[base64.b64encode(group.compressed).decode() for group in card_groups if group.card_count],
-            created_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-            read_source=lambda name: (FOLDER / name).read_text("utf-8"),
-            **variables,
-        )
+    environment = _load_environment()
+    html = environment.get_template(template).render(
+        encoded_cards=[base64.b64encode(group.compressed).decode() for group in card_groups if group.card_count],
+        created_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        read_source=lambda name: (FOLDER / name).read_text("utf-8"),
+        **variables,
     )
     with get_storage(file).replace() as temporary_path:
         temporary_path.write_text(html, "utf-8")

@@ -302,10 +302,14 @@ def test_two_tabs_keep_each_others_work(ws, page):
     other.wait_for_selector("#unsaved:empty", state="attached")
 
 
-@pytest.mark.parametrize("script", [BLOCK_STORAGE, FILL_STORAGE], ids=["blocked", "full"])
-def test_without_storage_the_page_says_so_and_still_saves(ws, page, script):
-    page.add_init_script(script)
+@pytest.mark.parametrize("storage", ["blocked", "full"])
+def test_without_storage_the_page_says_so_and_still_saves(ws, page, storage):
+    if storage == "blocked":
+        page.add_init_script(BLOCK_STORAGE)
     start(ws, page)
+    if storage == "full":
+        # If an init script uses the storage, Chromium sometimes keeps none of that page's changes to it.
+        page.evaluate(FILL_STORAGE)
     text_box(page, "q0").fill("Mine")
     click(page, "q1", "Approve")
     assert page.is_visible("#storage-error") and warns_before_closing(page)
@@ -313,7 +317,7 @@ def test_without_storage_the_page_says_so_and_still_saves(ws, page, script):
     reload(page)
     load(ws, page)
     assert tally(page) == (2, 1, 1, 0)
-    if script is FILL_STORAGE:
+    if storage == "full":
         page.evaluate("localStorage.removeItem('other 0')")
         click(page, "q2", "Approve")
         assert page.is_hidden("#storage-error")

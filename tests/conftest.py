@@ -48,7 +48,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Start with the slow tests, and give the tests that share Chromium or the real model to one worker."""
+    """Start with the slow tests, and give the tests that share Chromium, S3 or the real model to one worker."""
     if config.getoption("combinations") == "some":
         chosen = sample_combinations(items)
         config.hook.pytest_deselected(items=list(set(items).difference(chosen)))
@@ -57,12 +57,14 @@ def pytest_collection_modifyitems(config, items):
     def rank(item):
         if item.path.name in SLOW_FILES:
             return SLOW_FILES.index(item.path.name)
-        return len(SLOW_FILES) + (0 if uses_browser(item) else 1)
+        return len(SLOW_FILES) + (0 if uses_browser(item) or uses_bucket(item) else 1)
 
     items.sort(key=rank)
     for item in items:
         if uses_browser(item):
             item.add_marker(pytest.mark.xdist_group("browser"))
+        elif uses_bucket(item):
+            item.add_marker(pytest.mark.xdist_group("bucket"))
         elif item.path.name == "test_real_model.py":
             item.add_marker(pytest.mark.xdist_group("model"))
 
@@ -88,6 +90,10 @@ def pytest_unconfigure():
 
 def uses_browser(item):
     return "page" in item.fixturenames
+
+
+def uses_bucket(item):
+    return "bucket" in item.fixturenames
 
 
 @pytest.fixture(autouse=True)

@@ -252,10 +252,12 @@ class Workspace:
         return str(self.folder / name)
 
     def rows(self, name="out.parquet"):
-        return pq.read_table(self.folder / name).to_pylist()
+        with pq.ParquetFile(self.folder / name) as file:
+            return file.read(use_threads=False).to_pylist()
 
     def column(self, column, name="out.parquet"):
-        return pq.read_table(self.folder / name, columns=[column])[column].to_pylist()
+        with pq.ParquetFile(self.folder / name) as file:
+            return file.read([column], use_threads=False)[column].to_pylist()
 
     def columns(self, *names):
         return [tuple(row[name] for name in names) for row in self.rows()]

@@ -30,6 +30,8 @@ OUTPUT_FORMAT = 3
 
 Json = dict[str, Any]
 
+STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
+
 _encode_canonical = msgspec.json.Encoder(order="sorted").encode
 
 

@@ -11,11 +11,10 @@ from datetime import datetime
 from typing import Any, Protocol, Self
 
 from bulkgen.errors import RunError
-from bulkgen.records import Json
+from bulkgen.records import STATUSES, Json
 from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON
 from bulkgen.text import format_cost, format_count, shorten
 
-STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 DECISION_KINDS = ("approved", "edited", "rejected", "noted", "outdated", "invalid")
 EXIT_FAILED_ROWS = 3
 MAX_HTML_TEXT = 2000

@@ -25,3 +25,10 @@ def test_a_plain_job_loads_no_module_of_another_feature(ws):
     modules = set((ws.folder / "modules.txt").read_text().split())
     assert not modules & OPTIONAL_LIBRARIES
     assert {name for name in modules if name.startswith("bulkgen.") and FEATURE_MODULE.search(name)} == ALWAYS_LOADED
+
+
+def test_help_loads_no_module_for_jobs_or_their_results(ws):
+    subprocess.run([sys.executable, "-c", PROGRAM, "--help"], cwd=ws.folder, capture_output=True, check=True)
+    modules = set((ws.folder / "modules.txt").read_text().split())
+    assert "bulkgen.cli.commands" in modules
+    assert not modules & {"aiohttp", "pyarrow", "bulkgen.api", "bulkgen.cli.progress", "bulkgen.results"}

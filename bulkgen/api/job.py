@@ -38,9 +38,8 @@ from bulkgen.config.settings import MAX_PACK, JobConfig
 from bulkgen.errors import JobError, option_name, uses_flags
 from bulkgen.io.sources import IN_MEMORY_NAME, STDIN, is_in_memory_data
 from bulkgen.io.storage import is_remote
-from bulkgen.records import Json
+from bulkgen.records import STATUSES, Json
 from bulkgen.results import (
-    STATUSES,
     ApplyResult,
     Comparison,
     PlanResult,

@@ -6,14 +6,17 @@ for 0.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from bulkgen.cli import options, printing
+from bulkgen.cli import options
 from bulkgen.cli.console import Console
 from bulkgen.cli.options import JobCommand, format_examples
-from bulkgen.results import STATUSES, PublishError, Summary
+from bulkgen.records import STATUSES
+
+if TYPE_CHECKING:
+    from bulkgen.results import Summary
 
 ROW_COUNT = click.IntRange(1, 1000)
 
@@ -49,7 +52,7 @@ def plan(console: Console, /, target: str, **flags: Any) -> None:
     if console.as_json:
         console.print_json(result)
     else:
-        printing.print_plan(console.stdout, result)
+        console.print_text(result)
 
 
 @click.command(cls=JobCommand, epilog=format_examples("bulkgen preview job.toml -n 5"))
@@ -66,7 +69,7 @@ def preview(console: Console, /, target: str, n: int, **flags: Any) -> int:
     if console.as_json:
         console.print_json(result)
     else:
-        printing.print_preview(console.stdout, result)
+        console.print_text(result)
     if result.stopped:
         console.print_stop(result.stopped, result.stop_message)
     return console.signal_exit_code or result.exit_code
@@ -113,7 +116,7 @@ def compare(
     if console.as_json:
         console.print_json(result)
     else:
-        printing.print_comparison(console.stdout, result)
+        console.print_text(result)
     for candidate in result.candidates:
         if candidate.stopped:
             console.print_stop(candidate.stopped, f"{candidate.name}: {candidate.stop_message}")
@@ -192,7 +195,7 @@ def status(console: Console, /, where: str, **flags: Any) -> None:
     if console.as_json:
         console.print_json(result)
     else:
-        printing.print_status(console.stdout, result)
+        console.print_text(result)
 
 
 @click.command(epilog=format_examples("bulkgen show job.toml LAV-2L"))
@@ -207,7 +210,7 @@ def show(console: Console, /, where: str, id: str, step: str | None) -> None:
     if console.as_json:
         console.print_json(row)
     else:
-        printing.print_row(console.stdout, row)
+        console.print_text(row)
 
 
 @click.command(epilog=format_examples("bulkgen report job.toml catalogue.html"))
@@ -284,7 +287,7 @@ def apply(console: Console, /, target: str, file: str, **flags: Any) -> int:
     if console.as_json:
         console.print_json(result)
     elif result.exit_code or not console.quiet:
-        printing.print_apply_result(console.stdout, result)
+        console.print_text(result)
     return result.exit_code
 
 
@@ -332,7 +335,7 @@ def runs(console: Console, /, where: str, step: str | None) -> None:
     if console.as_json:
         console.print_json({"runs": history})
     else:
-        printing.print_runs(console.stdout, history)
+        console.print_text(history)
 
 
 @click.command(epilog=format_examples("bulkgen undo job.toml", "bulkgen undo job.toml --run 12"))
@@ -354,7 +357,7 @@ def undo(console: Console, /, where: str, run: int | None, step: str | None) -> 
     if console.as_json:
         console.print_json(result)
     elif not console.quiet:
-        printing.print_undo_result(console.stdout, result)
+        console.print_text(result)
 
 
 @click.command(epilog=format_examples("bulkgen prune job.toml --keep 30d"))
@@ -370,7 +373,7 @@ def prune(console: Console, /, where: str, keep: str, step: str | None) -> None:
     console.catch_signals()
     result = console.create_job(where).prune(keep=keep, step=step)
     if not console.quiet:
-        printing.print_prune_result(console.stdout, result)
+        console.print_text(result)
 
 
 COMMANDS_BY_TASK = {
@@ -407,8 +410,10 @@ def bulkgen() -> None:
     """
 
 
-def _finish_run(console: Console, run_job: Callable[[], Summary]) -> int:
+def _finish_run(console: Console, run_job: Callable[[], "Summary"]) -> int:
     """Do a `run` or a `retry`, print its result, and return its exit code."""
+    from bulkgen.results import PublishError
+
     try:
         summary = run_job()
     except PublishError as error:
@@ -425,11 +430,11 @@ def _finish_run(console: Console, run_job: Callable[[], Summary]) -> int:
     return summary.exit_code
 
 
-def _print_summary(console: Console, summary: Summary) -> None:
+def _print_summary(console: Console, summary: "Summary") -> None:
     if console.as_json:
         console.print_json(summary)
     elif summary.exit_code or not console.quiet:
         # Unless the command is quiet, each published file has been announced already.
-        printing.print_summary(console.stdout, summary if console.quiet else replace(summary, published=None))
+        console.print_text(summary if console.quiet else replace(summary, published=None))
     if summary.stopped:
         console.print_stop(summary.stopped, summary.stop_message)

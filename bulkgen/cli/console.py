@@ -1,4 +1,7 @@
-"""The streams and the signals of the process, and the flags that decide what is printed."""
+"""The streams and the signals of the process, and the flags that decide what is printed.
+
+The modules for jobs, results and progress are imported where they are used, to keep `--help` quick.
+"""
 
 import io
 import json
@@ -11,13 +14,13 @@ from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
-from bulkgen.cli.progress import ConsoleObserver
 from bulkgen.cli.terminal import Terminal, redirect_to_devnull
-from bulkgen.results import Summary, to_json_fields
 from bulkgen.runtime import Interrupts, RunContext
 
 if TYPE_CHECKING:
     from bulkgen.cli.job import CliJob
+    from bulkgen.cli.progress import ConsoleObserver
+    from bulkgen.results import Summary
 
 
 class Console:
@@ -37,7 +40,6 @@ class Console:
         self._observer: ConsoleObserver | None = None
 
     def create_job(self, target: str, flags: dict[str, Any] | None = None) -> "CliJob":
-        # This import is deferred to keep `--help` quick.
         from bulkgen.cli.job import CliJob
 
         return CliJob(self, target, flags or {})
@@ -64,6 +66,8 @@ class Console:
     @contextmanager
     def open_context(self) -> Iterator[RunContext]:
         """Yield the context for a command, and remove its progress bar afterwards."""
+        from bulkgen.cli.progress import ConsoleObserver
+
         # With `--json`, standard output holds nothing but the result.
         messages = self.stderr if self.as_json else self.stdout
         self._observer = ConsoleObserver(messages, self.stderr, quiet=self.quiet, verbose=self.verbose)
@@ -79,13 +83,22 @@ class Console:
         if self._observer:
             self._observer.flush_warnings()
 
+    def print_text(self, result: object) -> None:
+        from bulkgen.cli.printing import print_result
+
+        print_result(self.stdout, result)
+
     def print_json(self, value: object) -> None:
+        from bulkgen.results import to_json_fields
+
         self.stdout.write_line(json.dumps(msgspec.to_builtins(to_json_fields(value))))
 
     def print_stop(self, reason: str, message: str | None) -> None:
         self.stderr.print(message or "", label=f"stopped ({reason}): ", color="red")
 
-    def print_error(self, message: str, exit_code: int, summary: Summary | None = None) -> None:
+    def print_error(self, message: str, exit_code: int, summary: "Summary | None" = None) -> None:
+        from bulkgen.results import to_json_fields
+
         self.flush_warnings()
         self.stderr.print(message, label="error: ", color="red")
         if self.as_json:

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
 from bulkgen.cli.progress import describe_bottleneck
 from bulkgen.cli.terminal import Terminal
@@ -44,6 +45,23 @@ MIN_REPEATS_FRACTION = 0.05
 MIN_SECONDS_FOR_BOTTLENECK = 3
 # With fewer requests, the concurrency shows only how little there was to send.
 MIN_REQUESTS_FOR_CONCURRENCY = 10
+
+
+def print_result(terminal: Terminal, result: object) -> None:
+    """Print what any command has returned."""
+    printers: dict[type, Callable[[Terminal, Any], None]] = {
+        Summary: print_summary,
+        Status: print_status,
+        PlanResult: print_plan,
+        Preview: print_preview,
+        Comparison: print_comparison,
+        RowDetails: print_row,
+        ApplyResult: print_apply_result,
+        list: print_runs,
+        UndoResult: print_undo_result,
+        PruneResult: print_prune_result,
+    }
+    printers[type(result)](terminal, result)
 
 
 def print_summary(terminal: Terminal, summary: Summary) -> None:

@@ -10,8 +10,8 @@ from bulkgen.commands.runs import find_last_run, list_runs
 from bulkgen.commands.support.advice import suggest_next_step
 from bulkgen.commands.support.session import Session
 from bulkgen.commands.support.time_range import TimeRange
-from bulkgen.records import Attempt, Json, SentBatch, UsageTotals
-from bulkgen.results import STATUSES, Overview, Status, Summary
+from bulkgen.records import STATUSES, Attempt, Json, SentBatch, UsageTotals
+from bulkgen.results import Overview, Status, Summary
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import RowCounts, count_rows
 from bulkgen.state.ledger import attempts_for_run, total_usage_of_runs

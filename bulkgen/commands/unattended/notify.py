@@ -14,8 +14,8 @@ from bulkgen.config.load import is_job_file
 from bulkgen.config.notify import ON_FAILURE, ON_SUCCESS, expand_webhook_url
 from bulkgen.errors import BulkgenError, GuardError, JobError, LockedError, OldInputError
 from bulkgen.io.sources import is_local_path
-from bulkgen.records import Json
-from bulkgen.results import EXIT_FAILED_ROWS, STATUSES, PublishError, Summary
+from bulkgen.records import STATUSES, Json
+from bulkgen.results import EXIT_FAILED_ROWS, PublishError, Summary
 from bulkgen.runtime import RunContext
 from bulkgen.text import format_cost, format_count
 

@@ -15,8 +15,8 @@ from bulkgen.output.pages.cards import MAX_TEXT_LENGTH, PageData, Panel
 from bulkgen.output.pages.charts import AxisLabels, Bar, Chart, Segment, histogram
 from bulkgen.output.pages.layout import write_page
 from bulkgen.output.pages.report_advice import Advice
-from bulkgen.records import Run, UsageTotals
-from bulkgen.results import STATUSES, RunInfo, Summary
+from bulkgen.records import STATUSES, Run, UsageTotals
+from bulkgen.results import RunInfo, Summary
 from bulkgen.text import format_cost, format_seconds, format_usd
 
 OUTCOMES = ("answered", "throttled", "failed")

@@ -30,6 +30,7 @@ OUTPUT_FORMAT = 3
 
 Json = dict[str, Any]
 
+# A row of the output has one of these.
 STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 
 _encode_canonical = msgspec.json.Encoder(order="sorted").encode

@@ -44,7 +44,7 @@ def read_record_batches(file: Path, columns: Sequence[str] | None = None) -> Ite
 def _max_repeated_bytes_per_row(file: Path, metadata: Any, group_index: int, columns: Sequence[str] | None) -> int:
     """Return the most that repeated texts may add to one row of the row group."""
     row_group = metadata.row_group(group_index)
-    # A column chunk is read if it is one of the columns, or is nested in one.
+    # A column chunk is read if it is one of the columns, or is nested in one. Every path starts with "".
     prefixes = "" if columns is None else tuple(f"{name}." for name in columns)
     size = 0
     for column_chunk in map(row_group.column, range(row_group.num_columns)):

@@ -1,11 +1,11 @@
 """Chooses some of the combinations of a test's parameters, so that `make test` stays quick. CI runs them all.
 
-Every test runs with every value of its parameters, except that it gets only one value of those in `ALTERNATING`.
+Every test runs with every value of its parameters, except that it may get only one value of those in `ALTERNATING`.
 """
 
 from zlib import crc32
 
-# The first four repeat whole tests, such as with and without the journal. The last two choose a random history.
+# `machine` and `seed` choose a random history. The others repeat a whole test, such as with and without the journal.
 ALTERNATING = ("batch_shop", "batches", "maybe_lose_journal", "write_job", "machine", "seed")
 
 
@@ -19,7 +19,7 @@ def sample_combinations(items):
 
 
 def _sample_cases(cases):
-    """Return the case that has the first value of every parameter, the one that has the second values, and so on."""
+    """Choose cases by stepping through the values of all the parameters together, each from its own starting point."""
     if len(cases) == 1:
         return cases
     parameters = _list_parameters(cases[0])
